@@ -1,0 +1,1 @@
+"""The CPU backend: the C++ in `csrc/`, compiled at first use and called through ctypes."""

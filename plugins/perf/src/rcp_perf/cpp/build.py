@@ -1,0 +1,82 @@
+"""Compiles the CPU library once for each source, compiler and processor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from filelock import FileLock
+
+from rcp import RunError, cache_folder
+
+SOURCES = Path(__file__).parent.parent / "csrc"
+# No -ffast-math: a NaN must reach the loss, and sums must keep their order.
+_FLAGS = ("-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-ffp-contract=fast", "-fopenmp")
+_REMEDY = "Install g++, or name a C++ compiler with OpenMP in $CXX."
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The loaded library. Raises `RunError` if it cannot be had."""
+    # With torch loaded first, the library binds to its OpenMP and so shares its threads.
+    import torch  # noqa: F401
+
+    try:
+        return ctypes.CDLL(str(build()))
+    except OSError as error:
+        raise RunError(
+            f"The C++ kernels could not be built or loaded: {error}",
+            "Set $RCP_CACHE to a folder in which programs may be written and run.",
+        ) from error
+
+
+def build() -> Path:
+    """The library's file in the cache, compiled now if it is not there."""
+    command = [*_compiler(), *_FLAGS]
+    # The predefined macros name the compiler's version and all that -march=native turned on.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    digest = hashlib.sha256(b"".join(sorted(macros.splitlines())))
+    digest.update(shlex.join(command).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    target = cache_folder() / "kernels" / f"cpu-{digest.hexdigest()[:20]}.so"
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # The lock saves the other processes the work. The rename is what keeps the file whole.
+    with FileLock(target.with_suffix(".lock")):
+        if not target.exists():
+            with tempfile.TemporaryDirectory(dir=target.parent) as aside:
+                made = Path(aside) / target.name
+                _run([*command, "-shared", "-fPIC", str(SOURCES / "cpu.cpp"), "-o", str(made)])
+                with made.open("rb") as file:
+                    os.fsync(file.fileno())
+                made.replace(target)
+    return target
+
+
+def _compiler() -> list[str]:
+    if chosen := shlex.split(os.environ.get("CXX", "")):
+        if not shutil.which(chosen[0]):
+            raise RunError(f"There is no C++ compiler '{chosen[0]}', which $CXX names.", _REMEDY)
+        return chosen
+    for name in ("g++", "c++", "clang++"):
+        if shutil.which(name):
+            return [name]
+    raise RunError("There is no C++ compiler.", _REMEDY)
+
+
+def _run(command: list[str]) -> bytes:
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines() or ["no message"]
+        first = next((line for line in lines if "error" in line), lines[0])
+        raise RunError(f"{command[0]} could not compile the C++ kernels: {first}", _REMEDY)
+    return done.stdout

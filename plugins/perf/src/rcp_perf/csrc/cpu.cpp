@@ -1,0 +1,7 @@
+// The CPU library. It includes no torch header, so it compiles in seconds and suits any torch.
+#include "activation.h"
+#include "attention.h"
+#include "cross_entropy.h"
+#include "dropout.h"
+#include "norm.h"
+#include "rotary.h"

@@ -1,0 +1,70 @@
+"""Packed attention against float64."""
+
+import math
+
+import pytest
+import torch
+
+from perf_harness import agree, kernel_mask, tensor
+from rcp_torch.packing import Packing
+
+
+def reference(query, key, value, queries, keys, causal, mask=None):
+    """The definition, a sequence at a time. `mask` is `[tokens, heads, longest keys]`."""
+    results = []
+    for q_start, q_end, k_start, k_end in zip(
+        queries.offsets[:-1], queries.offsets[1:], keys.offsets[:-1], keys.offsets[1:], strict=True
+    ):
+        scores = torch.einsum("qhd,khd->qhk", query[q_start:q_end], key[k_start:k_end])
+        if causal:
+            future = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(1)
+            scores = scores.masked_fill(future[:, None], -math.inf)
+        weights = (scores / math.sqrt(query.shape[-1])).softmax(-1)
+        if mask is not None:
+            weights = weights * mask[q_start:q_end, :, : k_end - k_start]
+        results.append(torch.einsum("qhk,khd->qhd", weights, value[k_start:k_end]))
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("query_lengths", "key_lengths", "causal", "heads", "width", "layout"),
+    [
+        ([1], [1], True, 1, 1, "contiguous"),
+        ([3, 17, 1, 16], [3, 17, 1, 16], False, 4, 64, "contiguous"),
+        ([70, 2, 33, 32], [70, 2, 33, 32], True, 2, 24, "sliced"),
+        ([5, 40, 1], [49, 1, 100], False, 3, 7, "transposed"),
+        ([130], [130], True, 2, 144, "contiguous"),
+    ],
+)
+def test_cpp_attention(cpp, query_lengths, key_lengths, causal, heads, width, layout, rate):
+    queries, keys = Packing.of(query_lengths), Packing.of(key_lengths)
+    mask = kernel_mask(cpp, (queries.tokens, heads, keys.longest), rate, "cpu")
+    agree(
+        lambda *x: cpp.attention(*x, queries, keys, causal, rate),
+        lambda *x: reference(*x, queries, keys, causal, mask),
+        [tensor((side.tokens, heads, width), "cpu", layout) for side in (queries, keys, keys)],
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_cpp_attention_on_slices_of_one_projection(cpp, dtype, tolerance):
+    packing = Packing.of([9, 20, 4])
+    agree(
+        lambda qkv: cpp.attention(*qkv.unbind(1), packing, packing, True),
+        lambda qkv: reference(*qkv.unbind(1), packing, packing, True),
+        [tensor((33, 3, 2, 16), "cpu").to(dtype)],
+        tolerance,
+    )
+
+
+def test_a_nan_stays_in_its_own_sequence(cpp):
+    packing = Packing.of([30, 3, 18])
+    qkv = tensor((51, 3, 2, 8), "cpu")
+    qkv[:30] = math.nan
+    qkv.requires_grad_()
+    out = cpp.attention(*qkv.unbind(1), packing, packing)
+    out.square().sum().backward()
+    for result in (out, qkv.grad):
+        assert result[:30].isnan().all()
+        assert result[30:].isfinite().all()
