@@ -1,0 +1,37 @@
+"""Fixtures for every test in the repository."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before torch is imported. One thread keeps results repeatable, and lets tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="rcp-tests-")
+    os.environ["RCP_CACHE"] = os.environ.get("RCP_TEST_CACHE") or _cache.name
+
+from hypothesis import settings
+
+from harness import Cli
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference values and real corpora, which the repository cannot carry."""
+    folder = Path(os.environ.get("RCP_SHARED") or Path(__file__).parent.parent / "shared")
+    if not (folder / "reference").is_dir():
+        pytest.skip(f"no reference data in {folder}; set RCP_SHARED")
+    return folder.resolve()
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """The `rcp` command, in an empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    return Cli()

@@ -1,0 +1,52 @@
+"""rcp's public interface: everything that a plugin needs. All other modules are private."""
+
+from rcp._cache import cache_folder
+from rcp._engine import Engine, Totals, Update
+from rcp._errors import InputError, RunError, SettingError, require_range
+from rcp._hardware import visible_gpus
+from rcp._hooks import hookimpl
+from rcp._job import Job
+from rcp._types import (
+    Context,
+    DataSource,
+    Estimate,
+    Imported,
+    Loss,
+    Progress,
+    Sample,
+    Scores,
+    Split,
+    Step,
+    Summary,
+)
+from rcp._units import Location, NameOrPath, Seconds, Steps, operational
+
+__all__ = [
+    "Context",
+    "DataSource",
+    "Engine",
+    "Estimate",
+    "Imported",
+    "InputError",
+    "Job",
+    "Location",
+    "Loss",
+    "NameOrPath",
+    "Progress",
+    "RunError",
+    "Sample",
+    "Scores",
+    "Seconds",
+    "SettingError",
+    "Split",
+    "Step",
+    "Steps",
+    "Summary",
+    "Totals",
+    "Update",
+    "cache_folder",
+    "hookimpl",
+    "operational",
+    "require_range",
+    "visible_gpus",
+]

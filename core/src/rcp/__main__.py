@@ -1,0 +1,3 @@
+from rcp._cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""`rcp check`."""
+
+from __future__ import annotations
+
+import click
+
+from rcp._cli import options
+from rcp._console import Console
+from rcp._recipe.source import Source
+
+
+@click.command()
+@options.recipe
+@options.profile
+@options.overrides
+def check(recipe: str, profile: str | None, overrides: tuple[str, ...]) -> None:
+    """Validate RECIPE, and see that its files exist. Nothing is downloaded or prepared.
+
+    Without --profile or --set, the settings of every profile are validated.
+    """
+    source = Source(recipe, overrides)
+    resolved = source.resolve(profile)
+    others = [] if profile or overrides else source.profiles[1:]
+    for other in others:
+        source.resolve(other)
+    resolved.check_inputs()
+    for notice in resolved.notices:
+        Console().say(notice)
+    click.echo(f"{source.path} is valid: {', '.join([resolved.profile, *others])}")

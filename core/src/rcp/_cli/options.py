@@ -1,0 +1,51 @@
+"""Options that several commands share, and the choice of a profile."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+import click
+
+from rcp import _hardware
+from rcp._errors import InputError
+from rcp._recipe.resolved import Recipe
+from rcp._recipe.source import Source
+
+recipe = click.argument("recipe")
+run_folder = click.argument("run", type=click.Path(path_type=Path))
+profile = click.option("--profile", metavar="NAME", help="A size: usually paper, laptop or demo.")
+overrides = click.option(
+    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Change a setting; repeatable."
+)
+checkpoint = click.option(
+    "--checkpoint",
+    metavar="WHICH",
+    help="best, last, average or a step. Default: the recipe's train.final_weights.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def choose(source: Source, written: str, profile: str | None, running: bool) -> Recipe:
+    """Resolve `profile`, or the stand-in for a machine with no GPU where that cannot mislead."""
+    stand_in = source.head.without_gpu
+    if profile or not stand_in or _hardware.visible_gpus():
+        return source.resolve(profile)
+    full = source.resolve()
+    if getattr(full.stages[0]["launch"].settings, "remote", False):
+        return full
+    obstacle = "this is a cluster job" if _hardware.in_scheduler_job() else source.own_experiment()
+    if obstacle and running:
+        raise InputError(
+            f"there is no GPU, and since {obstacle}, rcp will not fall back to '{stand_in}'",
+            f"Choose a size with --profile: {', '.join(source.profiles)}.",
+        )
+    if obstacle:
+        return full
+    others = [
+        f"  rcp run {shlex.quote(written)} --profile {name}"
+        for name in source.profiles
+        if name != stand_in
+    ]
+    notice = f"No GPU found, so this is the '{stand_in}' profile, not the paper's. The other sizes:"
+    return source.resolve(stand_in, ["\n".join([notice, *others])])

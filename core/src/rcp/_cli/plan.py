@@ -1,0 +1,118 @@
+"""`rcp plan`."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rcp._cli import options
+from rcp._console import Console, duration
+from rcp._engine import Engine
+from rcp._recipe.resolved import Stage
+from rcp._recipe.source import Source
+from rcp._run.disk import to_json
+from rcp._training.limits import total_steps
+from rcp._types import Context
+
+# The share of the matrix-multiply peak that training is assumed to reach.
+_EFFICIENCY = 0.45
+
+
+@click.command()
+@options.recipe
+@options.profile
+@options.overrides
+@options.as_json
+def plan(recipe: str, profile: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Show what RECIPE needs, without downloading or preparing data.
+
+    The parameter count is exact. The rest are estimates for one process on this machine.
+    """
+    console = Console()
+    resolved = options.choose(Source(recipe, overrides), recipe, profile, running=False)
+    for notice in resolved.notices:
+        console.say(notice)
+    resolved.check_inputs()
+    first = resolved.stages[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        context = Context(resolved.seed, Path(scratch), console.say)
+        engine = first["engine"].call(
+            "build_engine", precision=first.train.precision, context=context
+        )
+        stages = [_plan_stage(stage, engine, context) for stage in resolved.stages]
+    times = [stage["seconds"] for stage in stages]
+    report = {
+        "recipe": resolved.name,
+        "profile": resolved.profile,
+        "device": engine.describe()["device"],
+        "precision": engine.precision,
+        **{
+            key: max(s[key] for s in stages) for key in ("parameters", "memory_bytes", "disk_bytes")
+        },
+        "seconds": None if None in times else sum(times),
+        "stages": stages,
+    }
+    click.echo(to_json(report, 2) if as_json else _table(report), nl=not as_json)
+
+
+def _plan_stage(stage: Stage, engine: Engine, context: Context) -> dict[str, Any]:
+    train = stage.train
+    data = stage["data"].call("build_data", context=context)
+    ops = stage["kernels"].call(
+        "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
+    )
+    measured = engine.measure(
+        lambda: stage["model"].call("build_model", data=data, ops=ops, context=context)
+    )
+    parameters, estimate = int(measured["parameters"]), data.estimate()
+    # In fp32: the weights, the two moments of an Adam-like optimizer, and any moving average.
+    checkpoint_bytes = 4 * parameters * (3 + bool(train.ema_decay))
+    steps = total_steps(train, estimate.steps_per_epoch)
+    step_seconds = (
+        6 * parameters * estimate.step_tokens / (measured["flops_per_second"] * _EFFICIENCY)
+    )
+    ends = [steps and steps * step_seconds, train.budget_seconds, train.exit_seconds]
+    return {
+        "name": stage.name,
+        "parameters": parameters,
+        "steps": steps,
+        "step_tokens": estimate.step_tokens,
+        "step_seconds": step_seconds,
+        "seconds": min(filter(None, ends), default=None),
+        "memory_bytes": checkpoint_bytes + 4 * parameters,
+        # The latest ones, the best, and the one being written.
+        "disk_bytes": checkpoint_bytes * (train.keep_checkpoints + 2),
+        "cache_bytes": estimate.cache_bytes,
+    }
+
+
+def _table(report: dict[str, Any]) -> str:
+    rows = [
+        ("recipe", f"{report['recipe']} ({report['profile']})"),
+        ("parameters", f"{report['parameters']:,}"),
+        ("device", f"{report['device']}, {report['precision']}"),
+        ("memory", f"{_size(report['memory_bytes'])} of weights, gradients and optimizer state,"
+                   " plus the activations that train.micro_batch_tokens caps"),
+        ("disk", f"up to {_size(report['disk_bytes'])} of checkpoints"),
+    ]  # fmt: skip
+    for stage in report["stages"]:
+        if len(report["stages"]) > 1:
+            rows.append(("stage", stage["name"]))
+        if stage["cache_bytes"]:
+            rows.append(("cache", f"about {_size(stage['cache_bytes'])} of prepared data"))
+        count = f"{stage['steps']:,}" if stage["steps"] else "as many as the data or clock allows"
+        each = f"{stage['step_tokens']:,} tokens and about {stage['step_seconds']:.3g} s each"
+        rows.append(("updates", f"{count}, of {each}"))
+    known = report["seconds"] is not None
+    unknown = "unknown until the data is downloaded; train.max_steps would fix it"
+    rows.append(
+        ("time", f"about {duration(report['seconds'])} on one process" if known else unknown)
+    )
+    return "\n".join(f"{name:<12}{value}" for name, value in rows)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

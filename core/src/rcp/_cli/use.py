@@ -1,0 +1,107 @@
+"""`rcp eval` and `rcp generate`."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from rcp._cli import options
+from rcp._console import Console, printable
+from rcp._errors import InputError
+from rcp._run.disk import to_json
+from rcp._run.stored import StoredRun, weights_name
+from rcp._run.summary import score_lines
+from rcp._training.loading import stored_task
+
+_LINES_AT_ONCE = 2000
+
+
+@click.command("eval")
+@options.run_folder
+@click.option(
+    "--split",
+    type=click.Choice(["valid", "test"]),
+    help="Default: test if the recipe has it, else valid.",
+)
+@options.checkpoint
+@options.overrides
+@options.as_json
+def evaluate(
+    run: Path, split: str | None, checkpoint: str | None, overrides: tuple[str, ...], as_json: bool
+) -> None:
+    """Score RUN, a run folder or one of its checkpoints. The folder is left as it is.
+
+    For other data, pass --set data.test=PATH.
+    """
+    stored = StoredRun.open(run, Console().say, checkpoint, overrides)
+    task = stored_task(stored)
+    names = [split] if split else ["test", "valid"]
+    for name in names:
+        if (found := task.data.split(name)) is not None:
+            break
+    else:
+        raise InputError(f"the recipe has no {names[0]} data", f"Pass --set data.{names[0]}=PATH.")
+    evaluation = task.evaluate(name, found)
+    result = {
+        "profile": stored.recipe.profile,
+        "checkpoint": weights_name(stored.checkpoints),
+        **evaluation,
+        "metrics": {name: evaluation["metrics"]},
+    }
+    click.echo(
+        to_json(result, 2).rstrip() if as_json else printable("\n".join(score_lines(result)))
+    )
+
+
+@click.command()
+@options.run_folder
+@options.checkpoint
+@options.overrides
+@click.option("--watch", is_flag=True, help="Show texts as they form, where the sampler can.")
+def generate(run: Path, checkpoint: str | None, overrides: tuple[str, ...], watch: bool) -> None:
+    """Turn each line of standard input into one line of standard output, with RUN's model.
+
+    Decoding is set by the [generate] table; for example, --set generate.beam_size=1.
+    """
+    stored = StoredRun.open(run, Console().say, checkpoint, overrides)
+    stored.stage["generate"].call("check_inputs")
+    task = stored_task(stored)
+    lines, done = _input_lines(), 0
+    at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE
+    with task.engine.evaluating() as model:
+        while prompts := list(itertools.islice(lines, at_once)):
+            with _watching() if watch else contextlib.nullcontext() as show:
+                texts = task.generate(model, prompts, range(done, done + len(prompts)), show)
+            done += len(prompts)
+            for text in texts:
+                one_line = re.sub(r"[\n-\r\x1c-\x1e\x85\u2028\u2029]+", " ", text)
+                click.echo((printable(one_line) if sys.stdout.isatty() else one_line).encode())
+
+
+def _input_lines() -> Iterator[str]:
+    for number, raw in enumerate(sys.stdin.buffer, 1):
+        try:
+            line = raw.removeprefix(codecs.BOM_UTF8 if number == 1 else b"").decode()
+        except UnicodeDecodeError:
+            raise InputError(
+                f"standard input, line {number}: not valid UTF-8", "Convert it with iconv."
+            ) from None
+        yield line.removesuffix("\n").removesuffix("\r")
+
+
+@contextlib.contextmanager
+def _watching() -> Iterator[Callable[[Sequence[str]], None]]:
+    if not sys.stderr.isatty():
+        yield lambda texts: Console().say("\n".join(texts))
+        return
+    from rich import console, live, text
+
+    with live.Live(console=console.Console(stderr=True), transient=True) as display:
+        yield lambda texts: display.update(text.Text(printable("\n".join(texts))), refresh=True)

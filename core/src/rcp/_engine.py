@@ -1,0 +1,100 @@
+"""What the loop asks of an engine. Provisional: later releases may add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from rcp._types import Loss
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Totals:
+    """`Loss` values added up over micro-batches and processes."""
+
+    loss: float
+    metrics: Mapping[str, tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one update came to."""
+
+    totals: Totals
+    grad_norm: float
+    skipped: str = ""
+    """Why the weights were left as they were, if they were."""
+
+
+class Engine(Protocol):
+    """Owns the device, the process group, precision and the optimizer step.
+
+    All processes call the same methods in the same order.
+    """
+
+    rank: int
+    processes: int
+    device: str
+    """The kind of device: `"cpu"` or `"cuda"`."""
+    precision: str
+    """`"fp32"`, `"bf16"` or `"fp16"`: never `"auto"`."""
+
+    def describe(self) -> Mapping[str, str]:
+        """The hardware and library versions, for the run's record."""
+
+    def add(self, values: Sequence[float]) -> list[float]:
+        """The sum of each value over all processes, without waiting for the device."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+
+    def seed(self, seed: int) -> None:
+        """Seed the generators behind initial weights and dropout."""
+
+    def measure(self, build_model: Callable[[], Any]) -> Mapping[str, float]:
+        """`parameters`, and this device's `flops_per_second`, without allocating the model."""
+
+    def adopt(self, model: Any, loss: Callable[[Any, Any], Loss]) -> int:
+        """Take a new model, in place of any before it. Returns its number of parameters."""
+
+    def start_training(
+        self,
+        build_optimizer: Callable[[Mapping[str, Any]], Any],
+        max_grad_norm: float,
+        ema_decay: float,
+    ) -> float:
+        """Make the optimizer from the named parameters. Returns its peak learning rate."""
+
+    def micro_batch_tokens(self) -> int:
+        """What `"auto"` means for this model on this device."""
+
+    def update(self, batches: Sequence[Any], weight: float, lr_factor: float) -> Update:
+        """Backpropagate `weight` times the loss of this process's batches, and take a step.
+
+        A weight of 0 marks a process that only keeps the others company.
+        """
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """Gives the whole model for evaluation: no dropout or gradient, and EMA weights if any."""
+
+    def totals(self, batches: Sequence[Any], counted: bool) -> Totals:
+        """Loss and metrics of the batches over all processes, inside `evaluating`."""
+
+    def save(self, folder: Path) -> None:
+        """Write the weights and any training state, in files that do not depend on the layout."""
+
+    def load(self, folder: Path) -> None:
+        """Restore all that `save` wrote, after `start_training`."""
+
+    def load_weights(self, folders: Sequence[Path], ema: bool) -> None:
+        """Set the weights to the mean of these checkpoints' (their EMA, if asked and there)."""
+
+    def set_weights(self, weights: Mapping[str, Any], source: str) -> None:
+        """Set every weight from tensors by name. `source` names them in errors."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,33 @@
+"""What can be known of the machine and the launch without importing torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import sys
+
+_SCHEDULER_JOBS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
+@functools.cache
+def visible_gpus() -> int:
+    """How many GPUs the CUDA driver shows, which honours `CUDA_VISIBLE_DEVICES`."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int(0)
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def in_scheduler_job() -> bool:
+    return any(name in os.environ for name in _SCHEDULER_JOBS)
+
+
+def launched_as() -> tuple[int, int] | None:
+    """This process's rank and the number of processes, if a launcher started it."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return None

@@ -1,0 +1,161 @@
+"""The hooks, by the recipe table whose component implements them.
+
+An implementation takes any subset of a hook's arguments, by name.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from rcp._engine import Engine
+    from rcp._job import Job
+    from rcp._types import Context, DataSource, Imported, Loss, Progress, Scores
+
+hookimpl = pluggy.HookimplMarker("rcp")
+_required = pluggy.HookspecMarker("rcp")(firstresult=True)
+_OPTIONAL: set[str] = set()
+
+
+def _optional(spec: Callable[..., Any]) -> Callable[..., Any]:
+    _OPTIONAL.add(spec.__name__)
+    return _required(spec)
+
+
+class _AnyHooks:
+    @_optional
+    def check_inputs(self) -> None:
+        """Raise `SettingError` if a file or tool is missing. Quick, offline and without torch."""
+
+
+class _DataHooks(_AnyHooks):
+    @_required
+    def build_data(self, context: Context) -> DataSource:
+        """The data source. Leave downloading and preparing to its `split`."""
+
+
+class _ModelHooks(_AnyHooks):
+    @_required
+    def build_model(self, data: Any, ops: Any, context: Context) -> Any:
+        """A `torch.nn.Module`. A parameter that gets no gradient must not require one."""
+
+    @_optional
+    def import_checkpoint(self, path: Path, context: Context) -> Imported:
+        """Read another project's checkpoint. Put its tokenizer into `context.assets`."""
+
+    @_optional
+    def export(self, model: Any, data: Any, format: str | None, folder: Path) -> str:
+        """Write the model into the empty `folder`, and check it. Returns a line that says so."""
+
+
+class _LossHooks(_AnyHooks):
+    @_required
+    def loss(self, model: Any, batch: Any) -> Loss:
+        """The summed loss of a batch on the device. `model.training` tells the mode."""
+
+    @_required
+    def loss_count(self, batch: Any) -> int:
+        """The batch's share of the divisor, usually its targets. The batch is on the host."""
+
+    @_optional
+    def target_tokens(self, batch: Any) -> int:
+        """The batch's targets, for throughput, where `loss_count` counts something else."""
+
+
+class _OptimizerHooks(_AnyHooks):
+    @_required
+    def build_optimizer(self, parameters: Mapping[str, Any]) -> Any:
+        """A `torch.optim.Optimizer` for the named parameters, set to the peak learning rate."""
+
+
+class _ScheduleHooks(_AnyHooks):
+    @_required
+    def schedule(self, progress: Progress) -> float:
+        """The factor on the peak learning rate: a pure function of `progress`."""
+
+
+class _GenerateHooks(_AnyHooks):
+    @_required
+    def generate(
+        self,
+        model: Any,
+        data: Any,
+        prompts: Sequence[str],
+        seeds: Sequence[int],
+        watch: Callable[[Sequence[str]], None] | None,
+    ) -> Sequence[str]:
+        """One text for each prompt. A prompt's random draws come from its own seed.
+
+        A sampler may call `watch` with unfinished texts, which `rcp generate --watch` shows.
+        """
+
+
+class _EvaluateHooks(_AnyHooks):
+    @_required
+    def evaluate(
+        self,
+        model: Any,
+        data: Any,
+        split: str,
+        metrics: Mapping[str, float],
+        generate: Callable[[Sequence[str]], list[str]],
+    ) -> Scores:
+        """Scores beyond the loss and its `metrics`.
+
+        Every process calls this. `generate` shares the prompts among them, runs the recipe's
+        `[generate]` component, and gives each process all the texts.
+        """
+
+
+class _KernelsHooks(_AnyHooks):
+    @_required
+    def build_ops(
+        self, device: str, precision: str, recorded: Mapping[str, str] | None, context: Context
+    ) -> Any:
+        """The ops table, whose `choices` name each op's kernel.
+
+        `recorded` holds the choices that a resumed run made before on this kind of device.
+        `device` is `"meta"` when the model is only measured, and no op will be called.
+        """
+
+
+class _EngineHooks(_AnyHooks):
+    @_required
+    def build_engine(self, precision: str, context: Context) -> Engine:
+        """Provisional. Join the processes named by `RANK` and `WORLD_SIZE`, if those are set."""
+
+
+class _LaunchHooks(_AnyHooks):
+    @_required
+    def launch(self, job: Job) -> int:
+        """Start the job's processes. Returns their exit status.
+
+        A launcher that sends the job to other machines sets the class attribute `remote = True`,
+        so that this machine's lack of a GPU does not choose the profile.
+        """
+
+
+SPECS: dict[str, type] = {
+    "model": _ModelHooks,
+    "data": _DataHooks,
+    "loss": _LossHooks,
+    "optimizer": _OptimizerHooks,
+    "schedule": _ScheduleHooks,
+    "generate": _GenerateHooks,
+    "evaluate": _EvaluateHooks,
+    "kernels": _KernelsHooks,
+    "engine": _EngineHooks,
+    "launch": _LaunchHooks,
+}
+
+
+def hook_names(kind: str) -> list[str]:
+    return [name for name in dir(SPECS[kind]) if not name.startswith("_")]
+
+
+def required_hooks(kind: str) -> list[str]:
+    return [name for name in hook_names(kind) if name not in _OPTIONAL]

@@ -1,0 +1,165 @@
+"""Finding installed components from metadata, and importing only those that are asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import inspect
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pluggy
+
+from rcp._errors import InputError, suggest
+from rcp._hooks import SPECS, hook_names, required_hooks
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One entry point of the group `rcp.<kind>`."""
+
+    kind: str
+    name: str
+    target: str
+    distribution: str
+    version: str
+
+    def load(self) -> Any:
+        try:
+            return importlib.metadata.EntryPoint(self.name, self.target, self.kind).load()
+        except (Exception, SystemExit) as error:
+            raise InputError(
+                f"the {self.kind} '{self.name}' of {self.distribution} {self.version} fails to"
+                f" load: {type(error).__name__}: {error}",
+                f"Reinstall or upgrade {self.distribution}, or report the error there.",
+            ) from error
+
+
+@functools.cache
+def installed() -> tuple[Entry, ...]:
+    """Every rcp entry point. Those of a bundle are credited to the members that it provides."""
+    found: dict[tuple[str, str, str], Entry] = {}
+    for distribution in importlib.metadata.distributions():
+        if "[rcp." not in (distribution.read_text("entry_points.txt") or ""):
+            continue
+        points = [point for point in distribution.entry_points if point.group.startswith("rcp.")]
+        members = {point.module: point.name for point in points if point.group == "rcp.provides"}
+        name, version = distribution.name, distribution.version
+        for point in points:
+            owner = members.get(point.module.partition(".")[0], name)
+            entry = Entry(point.group.removeprefix("rcp."), point.name, point.value, owner, version)
+            # A bundle and one of its members may both be installed.
+            found.setdefault((entry.kind, entry.name, entry.target), entry)
+    return tuple(sorted(found.values(), key=lambda entry: (entry.distribution, entry.name)))
+
+
+def of_kind(kind: str) -> list[Entry]:
+    return [entry for entry in installed() if entry.kind == kind]
+
+
+def find(kind: str, name: str) -> Entry:
+    matches = [entry for entry in of_kind(kind) if entry.name == name]
+    if not matches:
+        raise InputError(
+            f"no installed plugin has a {kind} named '{name}'",
+            f"{suggest(name, (entry.name for entry in of_kind(kind)))}"
+            " `rcp plugins list` shows what is installed.",
+        )
+    if len(matches) > 1:
+        owners = " and ".join(entry.distribution for entry in matches)
+        raise InputError(f"{owners} each have a {kind} named '{name}'", "Uninstall one of them.")
+    return matches[0]
+
+
+def is_installed(distribution: str) -> bool:
+    def normal(name: str) -> str:
+        return re.sub(r"[-_.]+", "-", name).lower()
+
+    if any(normal(entry.distribution) == normal(distribution) for entry in installed()):
+        return True
+    return bool(distribution) and any(importlib.metadata.distributions(name=distribution))
+
+
+def local_file(use: str) -> tuple[Path, str] | None:
+    """The file and class of a `use` such as `"./my_loss.py:Focal"`."""
+    path, _, name = use.rpartition(":")
+    return (Path(path), name) if path.endswith(".py") else None
+
+
+def component_class(kind: str, use: str) -> type:
+    """Import the component that `use` names, and check it against the hooks of its kind."""
+    local = local_file(use)
+    loaded = _import_file(*local) if local else find(kind, use).load()
+    return checked(kind, use, loaded)
+
+
+def checked(kind: str, use: str, loaded: Any) -> type:
+    if fault := _fault(kind, loaded):
+        raise InputError(f"the {kind} '{use}' {fault}", "docs/plugins.md describes components.")
+    return loaded  # type: ignore[no-any-return]
+
+
+def implemented_hooks(component: type) -> list[str]:
+    return [name for name, _ in inspect.getmembers(component, lambda m: hasattr(m, "rcp_impl"))]
+
+
+def hooks_of(kind: str, component: object) -> pluggy.HookRelay:
+    """A relay for one component alone, so that no other plugin can answer in its place."""
+    manager = pluggy.PluginManager("rcp")
+    manager.add_hookspecs(SPECS[kind])
+    manager.register(component, name=kind)
+    return manager.hook
+
+
+def _fault(kind: str, loaded: Any) -> str | None:
+    is_dataclass = isinstance(loaded, type) and dataclasses.is_dataclass(loaded)
+    if not is_dataclass or not loaded.__dataclass_params__.frozen:
+        return "is not a frozen dataclass"
+    hooks = implemented_hooks(loaded)
+    for name in hooks:
+        if name not in hook_names(kind):
+            return f"marks `{name}`, which is no {kind} hook. {suggest(name, hook_names(kind))}"
+        offered = list(inspect.signature(getattr(SPECS[kind], name)).parameters)
+        for argument in list(inspect.signature(getattr(loaded, name)).parameters.values())[1:]:
+            if argument.name not in offered:
+                return f"asks `{name}` for `{argument.name}`; it offers: {', '.join(offered[1:])}"
+            # pluggy would silently keep a default, and fail on a keyword-only argument when called.
+            plain = argument.kind is argument.POSITIONAL_OR_KEYWORD
+            if not plain or argument.default is not argument.empty:
+                return f"must take `{argument.name}` in `{name}` as a plain argument, no default"
+    for name in hook_names(kind):
+        if name not in hooks and (name in required_hooks(kind) or hasattr(loaded, name)):
+            return f"needs a method `{name}` marked with @rcp.hookimpl"
+    return None
+
+
+def _import_file(path: Path, name: str) -> Any:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}", "Correct the path.") from None
+    module_name = f"rcp_local_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        assert spec is not None
+        module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+        try:
+            # Compiled here, because cached bytecode misses an edit made within the same second.
+            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+        except Exception as error:
+            del sys.modules[module_name]
+            raise InputError(
+                f"{path} fails to load: {type(error).__name__}: {error}",
+                "Run the file with Python to see the traceback.",
+            ) from error
+    contents = vars(sys.modules[module_name])
+    if name not in contents:
+        classes = [key for key, value in contents.items() if dataclasses.is_dataclass(value)]
+        raise InputError(f"{path} defines no '{name}'", suggest(name, classes))
+    return contents[name]

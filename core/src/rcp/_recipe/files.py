@@ -1,0 +1,71 @@
+"""Finding a recipe's file, and reading it with all that it extends."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from pathlib import Path
+
+from rcp import _plugins
+from rcp._errors import InputError, suggest
+from rcp._hooks import SPECS
+from rcp._recipe.layers import Leaf, Table, merge, read_file
+
+MAX_EXTENDS = 16
+
+
+def find_recipe(name: str, folder: Path = Path()) -> Path:
+    """The file of a path that starts at `folder`, or of a bundled name."""
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
+        return path
+    bundled = [entry.name for entry in _plugins.of_kind("recipe")]
+    if name in bundled:
+        entry = _plugins.find("recipe", name)
+        package = importlib.util.find_spec(entry.target)
+        if package is None or not package.submodule_search_locations:
+            raise InputError(f"{entry.target} is missing", f"Reinstall {entry.distribution}.")
+        return Path(package.submodule_search_locations[0], "recipes", f"{name}.toml")
+    raise InputError(
+        f"{path} is neither a file nor the name of a bundled recipe",
+        f"Correct the path, or name a bundled recipe. {suggest(path.stem, bundled)}",
+    )
+
+
+def read_recipe(path: Path, children: tuple[Path, ...] = ()) -> Table:
+    tree = read_file(path)
+    anchor_local_files(tree)
+    parent = tree.pop("extends", None)
+    if parent is None:
+        return tree
+    place = parent.origin.place
+    if not isinstance(parent, Leaf) or not isinstance(parent.value, str):
+        raise InputError(f"{place}: extends is not text", "Give one path or bundled name.")
+    try:
+        parent_path = find_recipe(parent.value, path.resolve().parent)
+    except InputError as error:
+        raise InputError(f"{place}: {error.cause}", error.remedy) from None
+    chain = (*children, path.resolve())
+    if parent_path.resolve() in chain:
+        circle = " -> ".join(file.name for file in (*chain, parent_path))
+        raise InputError(f"{place}: extends goes in a circle: {circle}", "Remove one link.")
+    if len(chain) > MAX_EXTENDS:
+        raise InputError(f"{place}: extends goes over {MAX_EXTENDS} deep", "Merge some files.")
+    return merge(read_recipe(parent_path, chain).without("name", "description"), tree)
+
+
+def anchor_local_files(tree: Table) -> None:
+    """Make each `use = "./file.py:Class"` absolute, so that merging compares the real files."""
+    for key, node in tree.items():
+        if isinstance(node, Table):
+            use = node.get("use")
+            if key in SPECS and isinstance(use, Leaf) and isinstance(use.value, str):
+                if local := _plugins.local_file(use.value):
+                    path = os.path.abspath(use.origin.folder / os.path.expanduser(local[0]))
+                    node["use"] = Leaf(f"{path}:{local[1]}", use.origin)
+            else:
+                anchor_local_files(node)
+        elif key == "stages" and isinstance(node.value, list):
+            for stage in node.value:
+                if isinstance(stage, Table):
+                    anchor_local_files(stage)

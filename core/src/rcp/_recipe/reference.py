@@ -1,0 +1,57 @@
+"""The documentation of settings, read from their dataclass."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import json
+import textwrap
+from dataclasses import dataclass
+
+from rcp._recipe.values import describe, field_types, written
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    type: str
+    default: str
+    doc: str
+
+
+def settings_of(component: type) -> list[Setting]:
+    hints, docs = field_types(component), _attribute_docs(component)
+    found = []
+    for field in dataclasses.fields(component):
+        value = field.default
+        if field.default_factory is not dataclasses.MISSING:
+            value = field.default_factory()
+        default = "required" if value is dataclasses.MISSING else "unset"
+        if value not in (None, dataclasses.MISSING):
+            default = json.dumps(written(value), ensure_ascii=False)
+        if field.init:
+            found.append(
+                Setting(field.name, describe(hints[field.name]), default, docs.get(field.name, ""))
+            )
+    return found
+
+
+def summary_of(component: type) -> str:
+    return (inspect.getdoc(component) or "").partition("\n")[0]
+
+
+def _attribute_docs(component: type) -> dict[str, str]:
+    """The string that follows each field, which Python itself discards."""
+    docs = {}
+    for owner in reversed(component.__mro__[:-1]):
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+        except (OSError, TypeError):
+            continue
+        for pair in itertools.pairwise(getattr(definition, "body", ())):
+            match pair:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                    docs[name] = " ".join(text.split())
+    return docs

@@ -1,0 +1,104 @@
+"""A recipe with every choice made and every value checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pluggy
+
+from rcp import _plugins
+from rcp._errors import InputError, SettingError
+from rcp._recipe.layers import Table
+from rcp._recipe.train import Train
+from rcp._recipe.values import located, written
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class Component:
+    kind: str
+    use: str
+    settings: Any
+    table: Table
+    """The settings as written, to place errors."""
+
+    @cached_property
+    def _hooks(self) -> pluggy.HookRelay:
+        return _plugins.hooks_of(self.kind, self.settings)
+
+    def implements(self, hook: str) -> bool:
+        return bool(getattr(self._hooks, hook).get_hookimpls())
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        try:
+            return getattr(self._hooks, hook)(**arguments)
+        except SettingError as error:
+            raise located(error, self.table, self.kind) from None
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    train: Train
+    components: Mapping[str, Component]
+
+    def __getitem__(self, kind: str) -> Component:
+        if kind not in self.components:
+            raise InputError(
+                f"the recipe has no [{kind}] table",
+                f"Choose one with --set {kind}.use=NAME; `rcp plugins list` shows the names.",
+            )
+        return self.components[kind]
+
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """Every setting, defaults included, as TOML data."""
+        tables = {k: {"use": c.use, **written(c.settings)} for k, c in self.components.items()}
+        return {**tables, "train": written(self.train)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    profile: str
+    description: str
+    seed: int
+    requires: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    notices: tuple[str, ...] = ()
+    """What the user should hear first about how the recipe was resolved."""
+
+    def check_inputs(self) -> None:
+        for stage in self.stages:
+            for component in stage.components.values():
+                component.call("check_inputs")
+
+    def document(self) -> dict[str, Any]:
+        """TOML data that resolves to this recipe again."""
+        head = {
+            "schema": SCHEMA,
+            "name": self.name,
+            "profile": self.profile,
+            "description": self.description,
+            "seed": self.seed,
+            "requires": list(self.requires),
+        }
+        stages = [stage.tables() for stage in self.stages]
+        if len(stages) == 1:
+            return {**head, **stages[0]}
+        common = {
+            kind: {k: v for k, v in table.items() if all(s[kind].get(k) == v for s in stages)}
+            for kind, table in stages[0].items()
+            if all(kind in s and s[kind].get("use") == table.get("use") for s in stages)
+        }
+        overlays = []
+        for stage, tables in zip(self.stages, stages, strict=True):
+            own = {
+                kind: {k: v for k, v in table.items() if k not in common.get(kind, {})}
+                for kind, table in tables.items()
+            }
+            overlays.append({"name": stage.name, **{k: table for k, table in own.items() if table}})
+        return {**head, **common, "stages": overlays}

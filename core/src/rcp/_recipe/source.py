@@ -1,0 +1,221 @@
+"""A recipe as written, and the order in which its layers apply."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rcp import _plugins
+from rcp._errors import InputError, SettingError, require_range, suggest
+from rcp._hooks import SPECS
+from rcp._recipe import values
+from rcp._recipe.files import anchor_local_files, find_recipe, read_recipe
+from rcp._recipe.layers import Leaf, Table, merge, plain, read_overrides
+from rcp._recipe.resolved import SCHEMA, Component, Recipe, Stage
+from rcp._recipe.train import Train
+
+_TABLES = (*SPECS, "train")
+_DEFAULT_USE = {"kernels": "auto", "engine": "ddp", "launch": "auto"}
+_OPTIONAL_TABLES = ("generate", "evaluate")
+_WHOLE_RUN = ("engine", "launch", "kernels")
+
+
+@dataclass(frozen=True)
+class Head:
+    """The keys at the top of a recipe."""
+
+    schema: int
+    """The version of the recipe format: 1."""
+    name: str | None = None
+    """Names the run folder and reports; the file's name by default."""
+    description: str = ""
+    """One line on what the recipe trains."""
+    profile: str = "paper"
+    """What the base tables are called."""
+    seed: int = 1
+    """Seeds initial weights, data order, noise and dropout."""
+    requires: tuple[str, ...] = ()
+    """Distributions that must be installed."""
+    without_gpu: str | None = None
+    """The profile to run when none is named and there is no GPU."""
+
+    def __post_init__(self) -> None:
+        if self.schema != SCHEMA:
+            raise SettingError("schema", f"this rcp reads schema {SCHEMA} only", "Upgrade rcp.")
+        require_range(self, "seed", at_least=0, below=2**31)
+        for key in ("name", "profile"):
+            if re.search(r"[/\\\0]", getattr(self, key) or ""):
+                raise SettingError(key, "cannot be part of a folder's name", "Remove the slashes.")
+
+
+class Source:
+    """A recipe file with what it extends, and the `--set` arguments."""
+
+    def __init__(self, recipe: str | Path, overrides: Sequence[str] = ()) -> None:
+        self.path = find_recipe(str(recipe))
+        self._tree = read_recipe(self.path)
+        self._overrides = read_overrides(list(overrides))
+        anchor_local_files(self._overrides)
+        _check_keys(self._tree, "", "profiles", "stages", "extends", *values.field_types(Head))
+        _check_keys(self._overrides, "", "stages", "seed", "name", "description")
+        self._profiles = _table(self._tree, "profiles")
+        for name in self._profiles:
+            _check_keys(_table(self._profiles, name), f"profiles.{name}.", "stages", "seed")
+        self.head = _head(self._tree)
+        self.profiles = list(dict.fromkeys([self.head.profile, *self._profiles]))
+        if self.head.without_gpu not in (None, *self.profiles):
+            raise InputError(
+                f"{self._tree['without_gpu'].origin.place}: no profile '{self.head.without_gpu}'",
+                suggest(str(self.head.without_gpu), self.profiles),
+            )
+        for needed in self.head.requires:
+            if not _plugins.is_installed(needed):
+                raise InputError(
+                    f"{self._tree['requires'].origin.place}: the recipe needs {needed}",
+                    "Install it from its source: rcp's own are the folders under plugins/.",
+                )
+
+    def own_experiment(self) -> str | None:
+        """Where the user changed the data or model of a recipe that has a stand-in profile."""
+        fallback = self._tree["without_gpu"].origin.file
+        for layer in (self._overrides, self._tree):
+            for key, leaf in layer.leaves():
+                kind = re.sub(r"^stages\.\w+\.", "", key).partition(".")[0]
+                if kind in ("data", "model") and self._is_later(leaf.origin.file, fallback):
+                    return f"{leaf.origin.place} sets {key}"
+        return None
+
+    def resolve(self, profile: str | None = None, notices: Sequence[str] = ()) -> Recipe:
+        profile = profile or self.head.profile
+        if profile not in self.profiles:
+            raise InputError(
+                f"{self.path} has no profile '{profile}'", suggest(profile, self.profiles)
+            )
+        chosen = _table(self._profiles, profile)
+        base = merge(self._tree, chosen)
+        head = _head(merge(base, self._overrides))
+        overlays = _stage_overlays(base)
+        targeted = self._targeted_overrides(list(overlays))
+        layered = {name: merge(base, overlay) for name, overlay in overlays.items()}
+        stages = tuple(
+            _stage(name, merge(merge(tables, self._overrides), targeted[name]))
+            for name, tables in layered.items()
+        )
+        _check_whole_run(stages)
+        return Recipe(
+            name=head.name or self.path.stem,
+            profile=profile,
+            description=head.description,
+            seed=head.seed,
+            requires=head.requires,
+            stages=stages,
+            notices=(*notices, *self._shadowed(list(layered.values()))),
+        )
+
+    def _is_later(self, file: Path | None, than: Path | None) -> bool:
+        """Whether `file` is the command line, or the recipe's own file above what it extends."""
+        return file is None or (file == self.path and than != self.path)
+
+    def _shadowed(self, stages: list[Table]) -> list[str]:
+        """An inherited profile or stage wins over the user's own base tables: say where."""
+        winners = [dict(tables.leaves()) for tables in stages]
+        overridden = dict(self._overrides.leaves())
+        notices = []
+        for key, leaf in self._tree.without("profiles").leaves():
+            if leaf.origin.file != self.path or key in overridden:
+                continue
+            use = f"{key.partition('.')[0]}.use"
+            rivals = [
+                leaves.get(key) or leaves[use] for leaves in winners if {key, use} & {*leaves}
+            ]
+            if rivals and all(rival.origin.file != self.path for rival in rivals):
+                notices.append(
+                    f"{leaf.origin.place}: {key} has no effect, because {rivals[0].origin.place}"
+                    " comes later. Set it in that profile or stage, or with --set."
+                )
+        return notices
+
+    def _targeted_overrides(self, names: list[str]) -> dict[str, Table]:
+        """`--set stages.NAME.KEY=...`, by stage."""
+        targeted = _table(self._overrides, "stages")
+        for name, node in targeted.items():
+            if name not in names:
+                raise InputError(f"{node.origin.place}: no stage '{name}'", suggest(name, names))
+            _check_keys(_table(targeted, name), f"stages.{name}.")
+        return {name: _table(targeted, name) for name in names}
+
+
+def _head(tree: Table) -> Head:
+    return values.build(Head, tree.without("profiles", "stages", *_TABLES), "")
+
+
+def _table(parent: Table, key: str) -> Table:
+    node = parent.get(key, Table(parent.origin))
+    if not isinstance(node, Table):
+        raise InputError(f"{node.origin.place}: {key} is not a table", "Set the keys inside it.")
+    return node
+
+
+def _check_keys(tree: Table, prefix: str, *allowed: str) -> None:
+    for key, node in tree.items():
+        if key in _TABLES:
+            _table(tree, key)
+        elif key not in allowed:
+            raise InputError(
+                f"{node.origin.place}: unknown key {prefix}{key}", suggest(key, allowed + _TABLES)
+            )
+
+
+def _stage_overlays(base: Table) -> dict[str, Table]:
+    node = base.get("stages", Leaf([], base.origin))
+    listed = node.value if isinstance(node, Leaf) else None
+    if not isinstance(listed, list) or not all(isinstance(stage, Table) for stage in listed):
+        raise InputError(f"{node.origin.place}: stages is not a list of tables", "Use [[stages]].")
+    overlays: dict[str, Table] = {}
+    for number, stage in enumerate(listed, 1):
+        _check_keys(stage, "stages.", "name")
+        name = values.convert(str, stage["name"], "name") if "name" in stage else str(number)
+        if name in overlays:
+            raise InputError(f"{stage.origin.place}: two stages are named '{name}'", "Rename one.")
+        overlays[name] = stage.without("name")
+    return overlays or {"1": Table(base.origin)}
+
+
+def _stage(name: str, tables: Table) -> Stage:
+    components = {}
+    for kind in SPECS:
+        table = _table(tables, kind)
+        if kind in _OPTIONAL_TABLES and plain(table) in ({}, {"use": "none"}):
+            continue
+        components[kind] = _component(kind, table)
+    return Stage(name, values.build(Train, _table(tables, "train"), "train"), components)
+
+
+def _component(kind: str, table: Table) -> Component:
+    if "use" not in table and kind not in _DEFAULT_USE:
+        names = suggest("", (entry.name for entry in _plugins.of_kind(kind)))
+        raise InputError(f"{table.origin.place}: {kind}.use is missing", names)
+    node = table.get("use") or Leaf(_DEFAULT_USE[kind], table.origin)
+    use = values.convert(str, node, f"{kind}.use")
+    try:
+        settings = _plugins.component_class(kind, use)
+    except InputError as error:
+        raise InputError(f"{node.origin.place}: {error.cause}", error.remedy) from error
+    return Component(kind, use, values.build(settings, table.without("use"), kind), table)
+
+
+def _check_whole_run(stages: tuple[Stage, ...]) -> None:
+    first = stages[0]
+    for stage in stages[1:]:
+        differing = [f"[{k}]" for k in _WHOLE_RUN if stage[k].settings != first[k].settings]
+        if stage.train.precision != first.train.precision:
+            differing.append("train.precision")
+        if stage.train.init_from not in (None, first.train.init_from):
+            differing.append("train.init_from")
+        if differing:
+            raise InputError(
+                f"stage '{stage.name}' changes {differing[0]}, which holds for the whole run",
+                "Set it in the base tables.",
+            )

@@ -1,0 +1,127 @@
+"""The `[train]` table: how long to train, and when to log, evaluate and save."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from rcp._errors import SettingError, require_range
+from rcp._units import Epochs, Interval, Location, Seconds, Steps, amount, operational
+
+_BEST = re.compile(r"(min|max) valid\.(\w+)")
+_CONDITION = re.compile(r"valid\.(\w+) *(>=|<=|>|<) *(\S+)(?: +after +(\S+))?")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """An interval that holds until a fraction of the stage is done."""
+
+    until: float
+    every: Interval
+
+
+@dataclass(frozen=True)
+class Condition:
+    text: str
+    metric: str
+    relation: str
+    bound: float
+    after_seconds: float
+
+    @classmethod
+    def parse(cls, text: str) -> Condition:
+        if match := _CONDITION.fullmatch(text.strip()):
+            bound, after = amount(match[3], "count"), amount(match[4] or 0, "seconds")
+            if bound is not None and after is not None:
+                return cls(text, match[1], match[2], bound, after)
+        raise SettingError(
+            "stop_when",
+            f"cannot read '{text}'",
+            'Write it like "valid.bleu >= 27" or "valid.loss > 2.1 after 12h".',
+        )
+
+    def holds(self, value: float, seconds: float) -> bool:
+        beyond = value > self.bound if self.relation[0] == ">" else value < self.bound
+        reached = beyond or (self.relation.endswith("=") and value == self.bound)
+        return reached and seconds >= self.after_seconds
+
+
+@dataclass(frozen=True)
+class Train:
+    """The loop's settings. The first limit that is reached ends the stage."""
+
+    max_steps: Steps | None = None
+    """Updates in this stage."""
+    max_epochs: Epochs | None = None
+    """Passes over the training data in this stage."""
+    budget_seconds: Seconds | None = None
+    """Time for this stage, evaluation and saving included. Schedules by time span it."""
+    exit_seconds: Seconds | None = operational(None)
+    """Ends the stage at this time without reshaping its schedule."""
+    stop_when: str | tuple[str, ...] = operational(())
+    """Ends the stage at a score: `"valid.bleu >= 27"`, `"valid.loss > 2.1 after 12h"`."""
+    init_from: Location | None = None
+    """A run or checkpoint folder whose weights and tokenizer the run starts from."""
+    max_grad_norm: float = 0.0
+    """Clips the gradient's global norm; 0 means no clipping."""
+    ema_decay: float = 0.0
+    """Keeps a moving average of the weights, and evaluates that; 0 means none."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of the arithmetic; weights stay fp32. `"auto"` is the fastest sound one here."""
+    micro_batch_tokens: Literal["auto"] | int = operational("auto")
+    """Caps memory: padded tokens in one forward pass. It never changes an update."""
+    log_every: Interval = operational(Interval(100))
+    """How often the mean loss since the last row goes into `metrics.jsonl`."""
+    eval_every: Interval | tuple[Phase, ...] = operational(Interval(0))
+    """How often to validate; or a timetable such as `[{until = 0.05, every = 100}, ...]`."""
+    save_every: Interval = operational(Interval(900, "seconds"))
+    """How often to save. A new best, a stop and the end of a stage are always saved."""
+    keep_checkpoints: int = operational(1)
+    """How many of the latest checkpoints to keep, besides the best."""
+    best: str = "min valid.loss"
+    """What makes a checkpoint the best, such as `"max valid.bleu"`."""
+    final_weights: Literal["best", "last", "average"] = operational("best")
+    """The weights to score and use at the end; `"average"` is the mean of the latest kept."""
+    max_skipped_steps: int = operational(30)
+    """The run fails after this many updates in a row with a loss or gradient that is not finite."""
+
+    def __post_init__(self) -> None:
+        limits = ("max_steps", "max_epochs", "budget_seconds")
+        if all(getattr(self, limit) is None for limit in limits):
+            raise SettingError(
+                "max_steps", "nothing ends the training", f"Set one of: {', '.join(limits)}."
+            )
+        counts = ("exit_seconds", "micro_batch_tokens", "keep_checkpoints", "max_skipped_steps")
+        require_range(self, *limits, *counts, above=0)
+        require_range(self, "max_grad_norm", at_least=0)
+        require_range(self, "ema_decay", at_least=0, below=1)
+        if not _BEST.fullmatch(self.best):
+            raise SettingError(
+                "best", f"cannot read '{self.best}'", 'Write "min valid.loss" or "max valid.bleu".'
+            )
+        if isinstance(self.eval_every, tuple):
+            ends = [phase.until for phase in self.eval_every]
+            if not ends or ends != sorted(set(ends)) or ends[0] <= 0 or ends[-1] != 1:
+                raise SettingError(
+                    "eval_every", "the phases do not cover the stage", "Let `until` rise to 1."
+                )
+        self.conditions()
+
+    def conditions(self) -> list[Condition]:
+        texts = [self.stop_when] if isinstance(self.stop_when, str) else self.stop_when
+        return [Condition.parse(text) for text in texts]
+
+    @property
+    def best_metric(self) -> str:
+        return self.best.partition(".")[2]
+
+    def is_better(self, value: float, than: float) -> bool:
+        return value < than if self.best.startswith("min") else value > than
+
+    def eval_interval(self, fraction: float) -> Interval:
+        if isinstance(self.eval_every, Interval):
+            return self.eval_every
+        return next(
+            (p.every for p in self.eval_every if fraction < p.until), self.eval_every[-1].every
+        )

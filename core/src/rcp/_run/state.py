@@ -1,0 +1,40 @@
+"""Where a run stands: all that a checkpoint holds besides tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class State:
+    stage: int = 0
+    step: int = 0
+    """Updates done, over all stages."""
+    tokens: int = 0
+    seconds: float = 0.0
+    """Time in updates alone, over all stages."""
+    skipped_steps: int = 0
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Of each split of this stage."""
+    choices: dict[str, Any] = field(default_factory=dict)
+    """The hardware, and what each `"auto"` came to."""
+
+    # The rest starts afresh with each stage.
+    stage_step: int = 0
+    stage_seconds: float = 0.0
+    total_steps: int | None = None
+    budget_seconds: float | None = None
+    epochs: float = 0.0
+    data: Any = None
+    """The data's state after the last step that was trained on."""
+    skipped_in_a_row: int = 0
+    unlogged: dict[str, list[float]] = field(default_factory=dict)
+    """Each metric's sum and divisor since the last logged row."""
+    valid: dict[str, Any] | None = None
+    """The evaluation of exactly these weights, if there was one."""
+    best_step: int | None = None
+    best_value: float | None = None
+
+    def next_stage(self) -> State:
+        return State(self.stage + 1, self.step, self.tokens, self.seconds, self.skipped_steps)

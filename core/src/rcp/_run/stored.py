@@ -1,0 +1,65 @@
+"""Opening a stored run to use its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rcp._errors import InputError
+from rcp._recipe.resolved import Recipe, Stage
+from rcp._run.checkpoints import Checkpoint
+from rcp._run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: RunFolder
+    recipe: Recipe
+    stage: Stage
+    checkpoints: list[Checkpoint]
+    """The weights are their mean."""
+
+    @classmethod
+    def open(
+        cls,
+        path: Path,
+        warn: Callable[[str], None],
+        which: str | None = None,
+        overrides: Sequence[str] = (),
+    ) -> StoredRun:
+        """`path` is a run folder or one of its checkpoints. `which` defaults to the recipe's."""
+        folder = folder_of(path)
+        recipe = folder.read_recipe(overrides)
+        if folder.path != RunFolder(path).path:
+            if which:
+                raise InputError(f"{path} is a checkpoint already", "Drop --checkpoint.")
+            chosen = [Checkpoint.open(path)]
+        elif latest := folder.checkpoints.latest(warn):
+            train = recipe.stages[latest.state.stage].train
+            which = which or train.final_weights
+            chosen = folder.checkpoints.choose(which, latest, train.keep_checkpoints)
+        else:
+            raise InputError(f"{folder} has no checkpoint yet", "Train it first with `rcp run`.")
+        return cls(folder, recipe, recipe.stages[chosen[-1].state.stage], chosen)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [checkpoint.path for checkpoint in self.checkpoints]
+
+
+def folder_of(path: Path) -> RunFolder:
+    """The run folder that `path` is, or whose checkpoint it is."""
+    folder = RunFolder(path)
+    if folder.path.parent.name == "checkpoints" and not folder.exists:
+        folder = RunFolder(folder.path.parent.parent)
+    if not folder.exists or not path.is_dir():
+        raise InputError(
+            f"{path} is not a run folder", "Give a folder that `rcp run` or `rcp import` wrote."
+        )
+    return folder
+
+
+def weights_name(checkpoints: Sequence[Checkpoint]) -> str:
+    names = ", ".join(checkpoint.path.name for checkpoint in checkpoints)
+    return names if len(checkpoints) == 1 else f"average of {names}"

@@ -1,0 +1,51 @@
+"""The closing words of a run, from its result."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from rcp._console import duration, figures
+from rcp._run.folder import RunFolder
+
+_SAMPLES = 3
+_SAMPLE_CHARACTERS = 300
+
+
+def summarize(result: Mapping[str, Any], folder: RunFolder) -> list[str]:
+    title = f"{result['recipe']} ({result['profile']})"
+    if result["status"] != "finished":
+        how = f"Interrupted by {result['signal']}" if "signal" in result else "Stopped"
+        after = "" if "signal" in result else " without --stop-after"
+        return [
+            f"{how}: {title} is saved at step {result['steps']:,} in {folder}.",
+            f"Run the same command{after} to go on.",
+        ]
+    lines = [
+        "",
+        f"Finished {title} at {result['reason']}: {result['steps']:,} updates, {result['tokens']:,}"
+        f" target tokens, {duration(result['seconds'])} of training.",
+    ]
+    if result["skipped_steps"]:
+        lines.append(f"{result['skipped_steps']:,} updates were skipped; run.log says why.")
+    lines += score_lines(result)
+    name = shlex.quote(str(folder))
+    lines += ["", "Next:"]
+    if result["generates"]:
+        lines.append(f"  rcp generate {name} < input.txt")
+    lines.append(f"  rcp eval {name} --split valid")
+    return lines
+
+
+def score_lines(result: Mapping[str, Any]) -> list[str]:
+    lines = [f"Scores of {result['checkpoint']}:"] if result["metrics"] else []
+    lines += [f"  {split:<6}{figures(scores)}" for split, scores in result["metrics"].items()]
+    lines += [f"  {metric}: {settings}" for metric, settings in result["scorer"].items()]
+    for sample in result["samples"][:_SAMPLES]:
+        lines.append("")
+        for label, text in sample.items():
+            shown = " ".join(text.split())
+            cut = shown[:_SAMPLE_CHARACTERS] + ("..." if len(shown) > _SAMPLE_CHARACTERS else "")
+            lines += [f"  {label:<10}{cut}"] if text or label == "output" else []
+    return lines

@@ -1,0 +1,162 @@
+"""The one loop. Every process runs it in step, and takes every decision from shared figures."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from rcp._console import Console, figures
+from rcp._engine import Totals, Update
+from rcp._errors import RunError
+from rcp._run.folder import RunFolder
+from rcp._run.state import State
+from rcp._training import limits
+from rcp._training.feed import Share, prefetched
+from rcp._training.limits import Moment
+from rcp._training.saving import save
+from rcp._training.sharing import derive_seed
+from rcp._training.status import Status
+from rcp._training.task import Task, accumulate, means
+from rcp._types import Split
+
+
+@dataclass
+class Loop:
+    task: Task
+    splits: Mapping[str, Split]
+    state: State
+    peak_lr: float
+    folder: RunFolder
+    console: Console
+    signal: Callable[[], str | None]
+    """The stop signal that this process has noted, if any."""
+    stop_after: int | None
+
+    def run(self) -> str | None:
+        """Train until the stage ends or is told to stop. Returns the signal, if one stopped it."""
+        train, state, engine = self.task.stage.train, self.state, self.task.engine
+        status = Status(state, limits.fraction_done(train, state))
+        origin = time.monotonic() - state.stage_seconds
+        with self.console.live(), prefetched(self._shares()) as shares:
+            while True:
+                before, began = Moment.of(state), time.monotonic()
+                factor = self._lr_factor()
+                update, count = self._update(next(shares), factor)
+                now = time.monotonic()
+                clock = [now - began, now - origin] if engine.rank == 0 else [0.0, 0.0]
+                took, state.stage_seconds, signalled = engine.add([*clock, bool(self.signal())])
+                state.seconds += took
+
+                moment, lr = Moment.of(state), factor * self.peak_lr
+                fraction = limits.fraction_done(train, state)
+                ending = limits.end_reason(train, state)
+                status.note(state)
+                line = partial(status.line, state, fraction, lr=lr)
+                self.console.show(fraction, line(update.totals.loss / count if count else math.nan))
+                if ending or moment.is_due(train.log_every, before):
+                    self.console.routine(line(self._log(lr, update)))
+                if ending or moment.is_due(train.eval_interval(fraction), before):
+                    self.console.show(fraction, f"step {state.step:,}  evaluating")
+                    self._validate()
+
+                leaving = signalled or state.step == self.stop_after
+                leaving = leaving or limits.end_reason(train, state)
+                is_best = state.best_step == state.step
+                if leaving or is_best or moment.is_due(train.save_every, before):
+                    save(engine, self.folder, state, train.keep_checkpoints)
+                if leaving:
+                    return next(filter(None, engine.gather(self.signal())), None)
+
+    def _shares(self) -> Iterator[Share]:
+        split, seed = self.splits["train"], self.task.context.seed
+        loader, stage = self.task.loader(split), self.state.stage
+        for number, step in enumerate(split.plan(self.state.data), self.state.stage_step):
+            yield loader.load(step, partial(derive_seed, seed, "noise", stage, number))
+        raise RunError(
+            f"the training data '{self.task.stage['data'].use}' ran out",
+            "Its `plan` must go on for ever, epoch after epoch.",
+        )
+
+    def _lr_factor(self) -> float:
+        schedule = self.task.stage["schedule"]
+        factor = schedule.call("schedule", progress=limits.progress(self.state, self.peak_lr))
+        if not isinstance(factor, int | float) or not 0 <= factor < math.inf:
+            raise RunError(
+                f"the schedule '{schedule.use}' gave {factor} at step {self.state.stage_step}",
+                "A schedule must give a finite factor of 0 or more.",
+            )
+        return factor
+
+    def _update(self, share: Share, factor: float) -> tuple[Update, float]:
+        state, engine = self.state, self.task.engine
+        count, tokens = engine.add([share.count, share.tokens])
+        # Seeded afresh, so that resuming needs no generator state and evaluation disturbs nothing.
+        engine.seed(derive_seed(self.task.context.seed, "dropout", state.step, engine.rank))
+        if count:
+            update = engine.update(share.batches, 1 / count if share.counted else 0.0, factor)
+        else:
+            update = Update(Totals(0.0, {}), 0.0, skipped="it has no targets")
+        state.step += 1
+        state.stage_step += 1
+        state.tokens += round(tokens)
+        state.data, state.epochs, state.valid = share.step.state, share.step.epochs, None
+        accumulate(state.unlogged, update.totals, count)
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
+        if update.skipped:
+            self._report_skip(update.skipped)
+        return update, count
+
+    def _report_skip(self, why: str) -> None:
+        state, checkpoints = self.state, self.folder.checkpoints
+        state.skipped_steps += 1
+        self.console.say(
+            f"step {state.step:,} skipped ({state.skipped_steps:,} so far), weights unchanged:"
+            f" {why}"
+        )
+        if state.skipped_in_a_row >= self.task.stage.train.max_skipped_steps:
+            saved = checkpoints.steps()
+            last = f"The last good checkpoint is {checkpoints.path(saved[-1])}." if saved else ""
+            raise RunError(
+                f"{state.skipped_in_a_row} updates in a row were skipped: {why}",
+                f"Try a lower learning rate or a wider precision. {last or 'Nothing was saved.'}",
+            )
+
+    def _log(self, lr: float, update: Update) -> float:
+        state = self.state
+        metrics, state.unlogged = means(state.unlogged), {}
+        self._row(
+            "train",
+            {
+                **metrics,
+                "lr": lr,
+                "grad_norm": update.grad_norm,
+                "epochs": state.epochs,
+                "skipped_steps": state.skipped_steps,
+            },
+        )
+        return metrics["loss"]
+
+    def _validate(self) -> None:
+        state, train = self.state, self.task.stage.train
+        if "valid" not in self.splits:
+            return
+        state.valid = self.task.evaluate("valid", self.splits["valid"])
+        self._row("valid", state.valid["metrics"])
+        value = limits.valid_metric(state, train.best_metric)
+        if math.isfinite(value) and (
+            state.best_value is None or train.is_better(value, state.best_value)
+        ):
+            state.best_step, state.best_value = state.step, value
+        mark = "  (best)" if state.best_step == state.step else ""
+        self.console.say(f"step {state.step:,}  valid  {figures(state.valid['metrics'])}{mark}")
+
+    def _row(self, split: str, values: Mapping[str, float]) -> None:
+        state = self.state
+        if self.task.engine.rank == 0:
+            head = {"split": split, "step": state.step, "stage": self.task.stage.name}
+            self.folder.metrics.append(
+                {**head, **values, "tokens": state.tokens, "seconds": state.seconds}
+            )

@@ -1,0 +1,135 @@
+"""One stage's data and model on an engine: enough to train, score or generate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from rcp._engine import Engine, Totals
+from rcp._errors import RunError
+from rcp._recipe.resolved import Stage
+from rcp._training.feed import Loader, Share, prefetched
+from rcp._training.sharing import derive_seed
+from rcp._types import Context, DataSource, Loss, Scores, Split
+
+
+class Task:
+    def __init__(
+        self,
+        stage: Stage,
+        data: DataSource,
+        engine: Engine,
+        context: Context,
+        recorded: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`recorded` holds the `choices` of the run being resumed."""
+        self.stage, self.data, self.engine, self.context = stage, data, engine, context
+        same_device = recorded and recorded.get("device") == engine.device
+        ops = stage["kernels"].call(
+            "build_ops",
+            device=engine.device,
+            precision=engine.precision,
+            recorded=recorded["kernels"] if recorded and same_device else None,
+            context=context,
+        )
+        engine.seed(derive_seed(context.seed, "weights"))
+        model = stage["model"].call("build_model", data=data, ops=ops, context=context)
+        self.parameters = engine.adopt(model, self._loss)
+        limit = stage.train.micro_batch_tokens
+        self.micro_batch_tokens = engine.micro_batch_tokens() if limit == "auto" else limit
+        self.choices = {
+            "device": engine.device,
+            "processes": engine.processes,
+            "precision": engine.precision,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "kernels": dict(ops.choices),
+        }
+
+    def loader(self, split: Split) -> Loader:
+        return Loader(split, self.stage["loss"], self.engine, self.micro_batch_tokens)
+
+    def evaluate(self, name: str, split: Split) -> dict[str, Any]:
+        """`metrics`, `scorer` and `samples`, as JSON. The same in every process."""
+        sums: dict[str, list[float]] = {}
+        with self.engine.evaluating() as model, prefetched(self._shares(name, split)) as shares:
+            for share in shares:
+                (count,) = self.engine.add([share.count])
+                accumulate(sums, self.engine.totals(share.batches, share.counted), count)
+            metrics = means(sums)
+            scores = Scores({})
+            if "evaluate" in self.stage.components:
+                scores = self.stage["evaluate"].call(
+                    "evaluate",
+                    model=model,
+                    data=self.data,
+                    split=name,
+                    metrics=metrics,
+                    generate=partial(self._generate_together, model),
+                )
+        evaluation = {
+            "metrics": {**metrics, **{key: float(value) for key, value in scores.metrics.items()}},
+            "scorer": dict(scores.scorer),
+            "samples": [asdict(sample) for sample in scores.samples],
+        }
+        # Decisions hang on these figures, so every process takes the first one's.
+        return self.engine.gather(evaluation)[0]
+
+    def generate(
+        self,
+        model: Any,
+        prompts: Sequence[str],
+        numbers: Sequence[int],
+        watch: Callable[[Sequence[str]], None] | None = None,
+    ) -> list[str]:
+        """A prompt's seed comes from its number, and so not from how prompts are grouped."""
+        if not prompts:
+            return []
+        generator = self.stage["generate"]
+        seeds = [derive_seed(self.context.seed, "generate", number) for number in numbers]
+        texts = list(
+            generator.call(
+                "generate", model=model, data=self.data, prompts=prompts, seeds=seeds, watch=watch
+            )
+        )
+        if len(texts) != len(prompts):
+            raise RunError(
+                f"'{generator.use}' generated {len(texts)} texts for {len(prompts)} prompts",
+                "Its `generate` must return one for each.",
+            )
+        return texts
+
+    def _generate_together(self, model: Any, prompts: Sequence[str]) -> list[str]:
+        processes = self.engine.processes
+        mine = range(self.engine.rank, len(prompts), processes)
+        parts = self.engine.gather(self.generate(model, [prompts[i] for i in mine], mine))
+        return [parts[i % processes][i // processes] for i in range(len(prompts))]
+
+    def _shares(self, name: str, split: Split) -> Iterator[Share]:
+        loader, seen = self.loader(split), 0
+        for step in split.plan(None):
+            yield loader.load(step, partial(self._evaluation_seed, name, seen))
+            seen += len(step.sizes)
+
+    def _evaluation_seed(self, name: str, seen: int, position: int) -> int:
+        return derive_seed(self.context.seed, name, seen + position)
+
+    def _loss(self, model: Any, batch: Any) -> Loss:
+        loss = self.stage["loss"].call("loss", model=model, batch=batch)
+        if not isinstance(loss, Loss):
+            raise RunError(
+                f"the loss '{self.stage['loss'].use}' returned {type(loss).__name__}",
+                "Its `loss` must return rcp.Loss(sum).",
+            )
+        return loss
+
+
+def accumulate(sums: dict[str, list[float]], totals: Totals, count: float) -> None:
+    for name, pair in {"loss": (totals.loss, count), **totals.metrics}.items():
+        sums[name] = [old + new for old, new in zip(sums.get(name, (0, 0)), pair, strict=True)]
+
+
+def means(sums: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    return {name: total / count if count else math.nan for name, (total, count) in sums.items()}

@@ -1,0 +1,88 @@
+"""Kinds of setting that the recipe loader treats specially, and how people write amounts."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import MISSING, dataclass, field
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+Location = Annotated[str, "location"]
+"""A path, glob or URL. A relative path starts at the file that holds it, and arrives absolute."""
+
+NameOrPath = Annotated[str, "name or path"]
+"""A name, such as a model's on the Hub, unless it is written as a path or one so named exists."""
+
+Seconds = Annotated[float, "seconds"]
+"""A length of time, written as a number or as `"90s"`, `"15min"`, `"24h"` or `"2d"`."""
+
+Steps = Annotated[int, "steps"]
+"""A number of updates, which may also be written `"1000ba"`."""
+
+Epochs = Annotated[float, "epochs"]
+
+_AMOUNT = re.compile(
+    r"\s*([-+]?(?:\d[\d_]{0,30}\.?\d{0,30}|\.\d{1,30})(?:[eE][-+]?\d{1,2})?)\s*([A-Za-z]*)\s*"
+)
+_COUNTS = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9}
+_SECONDS = {"s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
+UNITS: dict[str, dict[str, int]] = {
+    "count": _COUNTS,
+    "steps": {**_COUNTS, "ba": 1},
+    "epochs": {"": 1, "ep": 1},
+    "seconds": {"": 1, **_SECONDS},
+}
+
+
+def operational(default: T = MISSING) -> T:  # type: ignore[assignment]
+    """Declare a setting that cannot change the trained weights, so a resumed run may change it."""
+    declared: Any = field(default=default, metadata={"operational": True})
+    return declared  # type: ignore[no-any-return]
+
+
+def amount(value: object, kind: str) -> float | None:
+    """`value` as a finite number of `kind` (a key of `UNITS`), or None if it is not one."""
+    if isinstance(value, bool):
+        return None
+    if isinstance(value, int):
+        return value if abs(value) < 2**63 else None
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    match = _AMOUNT.fullmatch(value) if isinstance(value, str) else None
+    if match is None or match[2] not in UNITS[kind]:
+        return None
+    return float(Decimal(match[1].replace("_", "")) * UNITS[kind][match[2]])
+
+
+@dataclass(frozen=True)
+class Interval:
+    """How often something is done. A length of 0 means only at the end."""
+
+    length: float
+    unit: Literal["steps", "epochs", "seconds"] = "steps"
+
+    @classmethod
+    def parse(cls, value: object) -> Interval | None:
+        for unit in ("steps", "epochs", "seconds"):
+            length = amount(value, unit)
+            if length is not None:
+                whole = unit != "steps" or length == int(length)
+                return cls(length, unit) if length >= 0 and whole else None
+        return None
+
+    def written(self) -> int | str:
+        if self.unit == "steps":
+            return int(self.length)
+        if self.unit == "epochs":
+            return f"{self.length:.12g}ep"
+        return f"{self.length / 60:.12g}min" if self.length % 60 == 0 else f"{self.length:.12g}s"
+
+    def crossed(self, before: float, after: float) -> bool:
+        """Whether a multiple of the length lies in `(before, after]`, both in this unit."""
+        if not self.length:
+            return False
+        # The allowance keeps 0.3 / 0.1 from landing just under 3.
+        return int(after / self.length + 1e-9) > int(before / self.length + 1e-9)
