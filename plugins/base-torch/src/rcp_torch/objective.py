@@ -1,0 +1,48 @@
+"""The module that an engine wraps: the model together with its loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import rcp
+from rcp_torch.device import DTYPES
+from rcp_torch.group import Group
+
+
+class Objective(nn.Module):
+    """Since `forward` calls the loss, a wrapper such as DDP sees every use of a parameter."""
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[[Any, Any], rcp.Loss], device: str, precision: str
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self._loss, self._device, self._precision = loss, device, precision
+        self._figures: dict[str, Any] = {}
+
+    def autocast(self) -> torch.autocast:
+        mixed = self._precision != "fp32"
+        return torch.autocast(self._device, DTYPES[self._precision] if mixed else None, mixed)
+
+    def forward(self, batch: Any, counted: bool) -> Tensor:
+        """The summed loss. Its figures are added up on the device until `take_totals`."""
+        with self.autocast():
+            loss = self._loss(self.model, batch)
+        figures = {"": loss.sum}
+        for name, (total, divisor) in loss.metrics.items():
+            figures |= {f"{name}/sum": total, f"{name}/divisor": divisor}
+        for name, value in figures.items():
+            wide = value.detach().double() if isinstance(value, Tensor) else value
+            self._figures[name] = self._figures.get(name, 0.0) + (wide if counted else 0.0)
+        return loss.sum  # type: ignore[no-any-return]
+
+    def take_totals(self, group: Group) -> rcp.Totals:
+        """The figures of all processes since the last call. This waits for the device."""
+        figures, self._figures = self._figures, {}
+        added = dict(zip(figures, group.add([float(v) for v in figures.values()]), strict=True))
+        names = [key.removesuffix("/sum") for key in added if key.endswith("/sum")]
+        return rcp.Totals(added[""], {n: (added[f"{n}/sum"], added[f"{n}/divisor"]) for n in names})

@@ -1,0 +1,107 @@
+"""The `[optimizer]` components. Each runs as one fused kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import rcp
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """What every optimizer has."""
+
+    lr: float
+    """The peak learning rate, which the schedule scales."""
+    weight_decay: float = 0.0
+    """Applies to matrices and embeddings."""
+    decay_vectors: bool = False
+    """Decay biases and norm gains too."""
+    no_decay: tuple[str, ...] = ()
+    """Patterns such as `"time.*"` for the names of further parameters to leave undecayed."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "lr", "weight_decay", at_least=0)
+
+    def groups(self, parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+        """The decayed parameters, then the others."""
+        exempt = {n for n, p in parameters.items() if p.dim() < 2 and not self.decay_vectors}
+        for pattern in self.no_decay:
+            if not (matched := {name for name in parameters if fnmatchcase(name, pattern)}):
+                raise rcp.SettingError(
+                    "no_decay",
+                    f"'{pattern}' matches no parameter",
+                    f"Their names look like {next(reversed(list(parameters)))}.",
+                )
+            exempt |= matched
+        decayed = [p for name, p in parameters.items() if name not in exempt]
+        others = [p for name, p in parameters.items() if name in exempt]
+        pairs = (decayed, self.weight_decay), (others, 0.0)
+        return [{"params": params, "weight_decay": decay} for params, decay in pairs if params]
+
+
+@dataclass(frozen=True)
+class AdamSettings(OptimizerSettings):
+    """What every kind of Adam has."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    """The decay of the first and of the second moment."""
+    eps: float = 1e-8
+    """Added to the root of the second moment."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rcp.require_range(self, "betas", at_least=0, below=1)
+        rcp.require_range(self, "eps", above=0)
+
+
+@dataclass(frozen=True)
+class Adam(AdamSettings):
+    """Adam, with any weight decay added to the gradient."""
+
+    @rcp.hookimpl
+    def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
+        import torch
+
+        return torch.optim.Adam(self.groups(parameters), self.lr, self.betas, self.eps, fused=True)
+
+
+@dataclass(frozen=True)
+class AdamW(AdamSettings):
+    """Adam with decoupled weight decay, scaled by the learning rate."""
+
+    @rcp.hookimpl
+    def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
+        import torch
+
+        return torch.optim.AdamW(self.groups(parameters), self.lr, self.betas, self.eps, fused=True)
+
+
+@dataclass(frozen=True)
+class Sgd(OptimizerSettings):
+    """Gradient descent with momentum, and any weight decay added to the gradient."""
+
+    momentum: float = 0.0
+    """The share of the last update that is kept."""
+    nesterov: bool = False
+    """Look ahead along the momentum."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rcp.require_range(self, "momentum", at_least=0, at_most=1)
+        if self.nesterov and not self.momentum:
+            raise rcp.SettingError("nesterov", "needs momentum", "Set momentum, such as 0.9.")
+
+    @rcp.hookimpl
+    def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
+        import torch
+
+        groups = self.groups(parameters)
+        return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.nesterov, fused=True)

@@ -1,0 +1,122 @@
+"""The `[schedule]` components. Warm-up is linear, and the first update of one has rate 0."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import rcp
+
+
+@dataclass(frozen=True)
+class InverseSqrt:
+    """Warm up, then fall with the inverse square root of the step."""
+
+    warmup_steps: rcp.Steps = 4000
+    """Updates until the peak."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "warmup_steps", above=0)
+
+    @rcp.hookimpl
+    def schedule(self, progress: rcp.Progress) -> float:
+        if progress.step < self.warmup_steps:
+            return progress.step / self.warmup_steps
+        return math.sqrt(self.warmup_steps / progress.step)
+
+
+@dataclass(frozen=True)
+class WarmupSettings:
+    """The clock and the warm-up of a schedule that spans its stage."""
+
+    by: Literal["step", "time"] = "step"
+    """`"time"` spans `train.budget_seconds`, and so depends on the hardware."""
+    warmup_steps: rcp.Steps = 0
+    """Updates until the peak."""
+    warmup_fraction: float = 0.0
+    """Instead: the share of the stage until the peak."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "warmup_steps", at_least=0)
+        rcp.require_range(self, "warmup_fraction", at_least=0, below=1)
+        if self.warmup_steps and (self.warmup_fraction or self.by == "time"):
+            raise rcp.SettingError(
+                "warmup_steps", 'does not go with warmup_fraction or by = "time"', "Set it to 0."
+            )
+
+    def position(self, progress: rcp.Progress) -> float:
+        return progress.seconds if self.by == "time" else progress.step
+
+    def length(self, progress: rcp.Progress) -> float:
+        length = progress.budget_seconds if self.by == "time" else progress.total_steps
+        if length is None:
+            needed = "train.budget_seconds" if self.by == "time" else "train.max_steps"
+            raise rcp.SettingError(
+                "by", f"a schedule by {self.by} needs the length of the stage", f"Set {needed}."
+            )
+        return length
+
+    def warmup(self, progress: rcp.Progress) -> float:
+        fraction = self.warmup_fraction
+        return fraction * self.length(progress) if fraction else self.warmup_steps
+
+
+@dataclass(frozen=True)
+class Constant(WarmupSettings):
+    """Warm up, then hold the peak."""
+
+    @rcp.hookimpl
+    def schedule(self, progress: rcp.Progress) -> float:
+        position, warmup = self.position(progress), self.warmup(progress)
+        return position / warmup if position < warmup else 1.0
+
+
+@dataclass(frozen=True)
+class _Decay(WarmupSettings):
+    hold_fraction: float = 0.0
+    """The decay starts no earlier than this share of the stage."""
+    final_factor: float = 0.0
+    """The share of the peak that is left at the end."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rcp.require_range(self, "hold_fraction", "final_factor", at_least=0, at_most=1)
+
+    def shape(self, done: float) -> float:
+        raise NotImplementedError
+
+    @rcp.hookimpl
+    def schedule(self, progress: rcp.Progress) -> float:
+        position, warmup, end = (
+            self.position(progress),
+            self.warmup(progress),
+            self.length(progress),
+        )
+        if position < warmup:
+            return position / warmup
+        start = max(warmup, self.hold_fraction * end)
+        done = (
+            1.0
+            if position >= end
+            else 0.0
+            if position <= start
+            else (position - start) / (end - start)
+        )
+        return self.final_factor + (1 - self.final_factor) * self.shape(done)
+
+
+@dataclass(frozen=True)
+class Linear(_Decay):
+    """Warm up, then fall in a straight line to the end of the stage."""
+
+    def shape(self, done: float) -> float:
+        return 1 - done
+
+
+@dataclass(frozen=True)
+class Cosine(_Decay):
+    """Warm up, then fall along half a cosine to the end of the stage."""
+
+    def shape(self, done: float) -> float:
+        return (1 + math.cos(math.pi * done)) / 2

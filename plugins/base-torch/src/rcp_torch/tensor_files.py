@@ -1,0 +1,117 @@
+"""Tensors in checkpoint folders: safetensors files keyed by parameter name."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+import rcp
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """`<stem>.safetensors`, or its shards. Each tensor is read when it is asked for."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        single = folder / f"{stem}.safetensors"
+        index = folder / f"{stem}.safetensors.index.json"
+        files = [single] if single.exists() else []
+        if index.exists():
+            files = [
+                folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())
+            ]
+        handles = [safe_open(file, "pt") for file in files]
+        self._handles = {name: handle for handle in handles for name in handle.keys()}  # noqa: SIM118
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._handles[name].get_tensor(name)  # type: ignore[no-any-return]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._handles
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._handles)
+
+    def __len__(self) -> int:
+        return len(self._handles)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({n: t.detach().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    # safetensors writes through a private temporary file, and so ignores the user's umask.
+    path.chmod(mode)
+
+
+def distinct_state(model: nn.Module) -> dict[str, Tensor]:
+    """The model's `state_dict`, with a shared tensor under its first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+@torch.no_grad()
+def copy_mean(
+    targets: Mapping[str, Tensor], sources: Sequence[Mapping[str, Tensor]], where: str
+) -> None:
+    """Set each target to the mean of its namesakes. Names and shapes must all agree."""
+    remedy = "Use the [model] settings and vocabulary that it was trained with."
+    for source in sources:
+        for fault, names in (
+            ("lacks", targets.keys() - source),
+            ("also has", source.keys() - targets),
+        ):
+            if names:
+                more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                raise rcp.InputError(
+                    f"{where} does not fit the model: it {fault} {min(names)}{more}", remedy
+                )
+    for name, target in targets.items():
+        values = [source[name] for source in sources]
+        if wrong := [list(value.shape) for value in values if value.shape != target.shape]:
+            raise rcp.InputError(
+                f"{where} does not fit the model: {name} is {wrong[0]}, not {list(target.shape)}",
+                remedy,
+            )
+        averaged = len(values) > 1 and target.is_floating_point()
+        target.copy_(torch.stack(values).double().mean(0) if averaged else values[-1])
+
+
+def optimizer_state(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The state's tensors and its other values, both keyed by `<parameter>/<key>`."""
+    flat = {
+        f"{name}/{key}": value
+        for name, parameter in parameters.items()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+    tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
+    return tensors, {key: value for key, value in flat.items() if key not in tensors}
+
+
+def restore_optimizer(
+    optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor], flat: Mapping[str, Any]
+) -> None:
+    """Only the state is restored: rates and other settings stay the recipe's."""
+    ordered = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    numbers = {id(parameter): number for number, parameter in enumerate(ordered)}
+    state: dict[int, dict[str, Any]] = {}
+    for key, value in flat.items():
+        name, _, item = key.rpartition("/")
+        if name in parameters and id(parameters[name]) in numbers:
+            # Cloned, because a stored tensor maps a file that will be rotated away.
+            owned = value.clone() if isinstance(value, Tensor) else value
+            state.setdefault(numbers[id(parameters[name])], {})[item] = owned
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
