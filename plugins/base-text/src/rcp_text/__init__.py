@@ -1,0 +1,1 @@
+"""What text recipes share: readers, tokenizers, the token cache, batch planning, scorers."""

@@ -1,0 +1,112 @@
+"""Grouping examples into updates. Nothing here knows how many processes there are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+import rcp
+from rcp_text.sequences import Ints
+
+
+def token_batches(sizes: Ints, batch_tokens: int, multiple: int = 1) -> Ints:
+    """Cut examples, in the given order, into batches whose rows times longest fit the budget.
+
+    Returns where each batch starts, then the total. A batch of at least `multiple` rows is cut
+    back to a multiple of it, and the rest opens the next batch together with the example that did
+    not fit. Only such an opening, or a single example, can exceed the budget.
+    """
+    bounds, opened = [0], 1
+    while (start := bounds[-1]) < len(sizes):
+        reach = max(opened, batch_tokens // max(int(sizes[start]), 1)) + 1
+        longest = np.maximum.accumulate(np.maximum(sizes[start : start + reach], 1))
+        over = np.flatnonzero((longest * np.arange(1, len(longest) + 1))[opened:] > batch_tokens)
+        if not len(over):
+            bounds.append(len(sizes))
+            break
+        fitting = opened + int(over[0])
+        taken = fitting if fitting < multiple else fitting - fitting % multiple
+        bounds.append(start + taken)
+        opened = fitting - taken + 1
+    return np.array(bounds, dtype=np.int64)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Fixed batches of example numbers, which each epoch visits in a new order."""
+
+    order: Ints
+    """The examples, batch after batch."""
+    bounds: Ints
+    sizes: Ints
+    """The size of every example, by its number."""
+
+    @classmethod
+    def by_size(cls, sizes: Ints, batch_tokens: int) -> Batches:
+        """Examples of like size together, as suits evaluation and decoding."""
+        order = np.argsort(sizes, kind="stable")
+        return cls(order, token_batches(sizes[order], batch_tokens), sizes)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __iter__(self) -> Iterator[Ints]:
+        return (self[number] for number in range(len(self)))
+
+    def __getitem__(self, number: int) -> Ints:
+        return self.order[self.bounds[number] : self.bounds[number + 1]]
+
+    def steps_per_epoch(self, batches_per_step: int) -> int:
+        return -(-len(self) // batches_per_step)
+
+    def once(self) -> Iterator[rcp.Step]:
+        return (rcp.Step(batch.tolist(), self.sizes[batch].tolist()) for batch in self)
+
+    def shuffled(
+        self, seed: int, batches_per_step: int, state: Mapping[str, Any] | None
+    ) -> Iterator[rcp.Step]:
+        """Endless steps. An epoch's last step takes the batches that are left."""
+
+        def examples(numbers: Ints) -> Ints:
+            return np.concatenate([self[number] for number in numbers])
+
+        return _epochs(len(self), batches_per_step, examples, self.sizes, seed, state)
+
+
+def shuffled_rows(
+    sizes: Ints, rows_per_step: int, seed: int, state: Mapping[str, Any] | None
+) -> Iterator[rcp.Step]:
+    """Endless steps of a fixed number of examples, drawn afresh in each epoch.
+
+    An epoch's last step takes the examples that are left.
+    """
+    return _epochs(len(sizes), rows_per_step, lambda numbers: numbers, sizes, seed, state)
+
+
+def _epochs(
+    units: int,
+    per_step: int,
+    examples_of: Callable[[Ints], Ints],
+    sizes: Ints,
+    seed: int,
+    state: Mapping[str, Any] | None,
+) -> Iterator[rcp.Step]:
+    if not units:
+        raise ValueError("there are no examples to plan")
+    first, done = (state["epoch"], state["done"]) if state else (1, 0)
+    for epoch in count(first):
+        # NumPy promises that this generator's stream never changes.
+        order = np.random.RandomState(seed + epoch).permutation(units)
+        for start in range(done, units, per_step):
+            examples, end = (
+                examples_of(order[start : start + per_step]),
+                min(start + per_step, units),
+            )
+            epochs = epoch - 1 + -(-end // per_step) / -(-units // per_step)
+            state = {"epoch": epoch, "done": end}
+            yield rcp.Step(examples.tolist(), sizes[examples].tolist(), state, epochs)
+        done = 0

@@ -1,0 +1,58 @@
+"""From what a recipe writes for a split to the files or Hub data sets that it means."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import rcp
+
+Locations = rcp.Location | tuple[rcp.Location, ...]
+"""The type of a setting that names data: a file, a glob, a Hub data set, or a list of those."""
+
+COMPRESSIONS = (".gz", ".zst", ".zstd", ".xz", ".bz2")
+
+
+def listed(locations: str | Sequence[str] | None) -> list[str]:
+    return [locations] if isinstance(locations, str) else list(locations or ())
+
+
+def is_hub(location: str) -> bool:
+    return location.startswith("hf://")
+
+
+def matching_files(pattern: str) -> list[Path]:
+    """The file of that name, or else those that match it as a glob, in order of name."""
+    if os.path.isfile(pattern):
+        return [Path(pattern)]
+    return [
+        Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)
+    ]
+
+
+def find_files(key: str, location: str) -> list[Path]:
+    """Like `matching_files`, but finding none is an error in the setting `key`."""
+    if re.match(r"\w+://", location):
+        raise rcp.SettingError(
+            key, f"cannot read {location}", "Download it, or use hf://NAME:SPLIT."
+        )
+    if files := matching_files(location):
+        return files
+    if os.path.isdir(location):
+        raise rcp.SettingError(
+            key, f"{location} is a folder", f"Name its files, as in {Path(location, '*.jsonl')}."
+        )
+    raise rcp.SettingError(key, f"no file matches {location}", "Correct the path.")
+
+
+def plain_name(path: Path) -> Path:
+    """The path without the suffix of its compression."""
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path
+
+
+def format_of(path: Path) -> str:
+    """The suffix that tells the format: `".jsonl"` for `A.JSONL.gz`."""
+    return plain_name(path).suffix.lower()
