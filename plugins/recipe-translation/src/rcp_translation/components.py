@@ -1,0 +1,156 @@
+"""The settings of the model, the data and the decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import rcp
+from rcp_text.locations import Locations
+from rcp_text.tokenizer import BYTES
+from rcp_translation import SPECIALS
+
+if TYPE_CHECKING:
+    from rcp_torch.ops import Ops
+    from rcp_translation.data import ParallelData
+    from rcp_translation.model import EncoderDecoder
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """A pre-norm encoder-decoder with sinusoidal positions and one shared embedding."""
+
+    hidden_size: int = 1024
+    """The width of the model."""
+    ffn_size: int = 4096
+    """The width inside a feed-forward layer."""
+    heads: int = 16
+    """Attention heads."""
+    encoder_layers: int = 6
+    """Layers that read the source."""
+    decoder_layers: int = 6
+    """Layers that write the target."""
+    dropout: float = 0.1
+    """On the embeddings and on each sublayer's output."""
+    attention_dropout: float = 0.1
+    """On the attention weights."""
+    activation_dropout: float = 0.1
+    """After the ReLU."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "ffn_size", "heads", "encoder_layers", "decoder_layers", above=0)
+        rcp.require_range(self, "hidden_size", at_least=4)
+        rcp.require_range(
+            self, "dropout", "attention_dropout", "activation_dropout", at_least=0, below=1
+        )
+        if self.hidden_size % self.heads or self.hidden_size % 2:
+            raise rcp.SettingError(
+                "hidden_size",
+                f"{self.hidden_size} is not an even multiple of the {self.heads} heads",
+                "Change hidden_size or heads.",
+            )
+
+    @rcp.hookimpl
+    def build_model(self, data: ParallelData, ops: Ops) -> EncoderDecoder:
+        from rcp_translation.model import EncoderDecoder
+
+        return EncoderDecoder(self, data.vocab_size, ops)
+
+    @rcp.hookimpl
+    def import_checkpoint(self, path: Path, context: rcp.Context) -> rcp.Imported:
+        from rcp_translation.importing import import_checkpoint
+
+        return import_checkpoint(path, context)
+
+
+@dataclass(frozen=True)
+class ParallelText:
+    """Sentence pairs with a joint vocabulary, in batches of like length."""
+
+    train: Locations
+    """`corpus/train` for `train.en` and `train.de` (also compressed or binarised), their folder,
+    a JSONL, TSV, CSV or Parquet file, a glob, `hf://OWNER/NAME/CONFIG:SPLIT`, or a list."""
+    valid: Locations | None = None
+    """Validation pairs, given like `train`."""
+    test: Locations | None = None
+    """Test pairs, given like `train`."""
+    source: str = "en"
+    """The source's file suffix, or its field or column."""
+    target: str = "de"
+    """The target's file suffix, or its field or column."""
+    vocab_size: int = 33712
+    """Rows of the embedding, and the most BPE pieces to learn. A dictionary brings its own size."""
+    batch_tokens: int = 10240
+    """Rows times the longest side in one length bucket."""
+    batches_per_step: int = 8
+    """Buckets in one update, on any number of processes."""
+    batch_multiple: int = 8
+    """A bucket's rows are cut back to a multiple of this."""
+    max_words: int = 256
+    """Training skips a pair with a longer side."""
+    max_word_ratio: float = 9.0
+    """Training skips a pair with one side over this many times as long as the other."""
+    max_tokens: int = 1024
+    """Training skips a pair with a longer side after BPE."""
+    bpe_codes: rcp.Location | None = None
+    """The subword-nmt merges of a binarised or imported vocabulary, for reading raw text."""
+
+    def __post_init__(self) -> None:
+        counts = ("batch_tokens", "batches_per_step", "batch_multiple", "max_words", "max_tokens")
+        rcp.require_range(self, *counts, above=0)
+        rcp.require_range(self, "max_word_ratio", at_least=1)
+        rcp.require_range(self, "vocab_size", at_least=BYTES + len(SPECIALS))
+        if not self.train:
+            raise rcp.SettingError("train", "is empty", "Name the training data.")
+        if self.source == self.target:
+            raise rcp.SettingError("target", "is the same as source", "Name the other side.")
+
+    @rcp.hookimpl
+    def check_inputs(self) -> None:
+        from rcp_translation.corpus import Corpus
+
+        for split in ("train", "valid", "test"):
+            Corpus.find(split, getattr(self, split), self.source, self.target).check_if_small()
+        if self.bpe_codes and not Path(self.bpe_codes).is_file():
+            raise rcp.SettingError("bpe_codes", f"no file {self.bpe_codes}", "Correct the path.")
+
+    @rcp.hookimpl
+    def build_data(self, context: rcp.Context) -> ParallelData:
+        from rcp_translation.data import ParallelData
+
+        return ParallelData(self, context)
+
+
+@dataclass(frozen=True)
+class BeamSearch:
+    """Batched beam search with cached keys and values."""
+
+    beam_size: int = 4
+    """Live hypotheses for each sentence."""
+    length_penalty: float = 1.0
+    """A finished score is divided by the length to this power."""
+    unk_penalty: float = 0.0
+    """Subtracted from the log-probability of the unknown token."""
+    min_tokens: int = 1
+    """The shortest translation."""
+    max_tokens: int = 200
+    """The longest translation is this, plus `max_token_ratio` times the source's length."""
+    max_token_ratio: float = 0.0
+    """See `max_tokens`. No translation exceeds 1,023 tokens."""
+    batch_tokens: int = 4096
+    """Source tokens decoded at once: a cap on memory."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "beam_size", "max_tokens", "batch_tokens", above=0)
+        rcp.require_range(self, "max_token_ratio", at_least=0)
+        rcp.require_range(self, "min_tokens", at_least=0, at_most=self.max_tokens)
+
+    @rcp.hookimpl
+    def generate(
+        self, model: EncoderDecoder, data: ParallelData, prompts: Sequence[str]
+    ) -> list[str]:
+        from rcp_translation.sampler import translate
+
+        return translate(model, data.vocabulary, prompts, self)

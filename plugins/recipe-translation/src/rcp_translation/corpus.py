@@ -1,0 +1,206 @@
+"""Finding a split's sentence pairs, and reading them as a stream."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from pathlib import Path
+
+import rcp
+from rcp_text.cache import content_digest, digest
+from rcp_text.lines import read_lines
+from rcp_text.locations import COMPRESSIONS, format_of, listed, matching_files, plain_name
+from rcp_text.records import STRUCTURED, Records
+from rcp_translation import grammar
+
+Pair = tuple[str, str]
+
+_NAMES_IN_FOLDER = {"train": ("train*",), "valid": ("val*", "dev*"), "test": ("test*",)}
+_SMALL_BYTES = 8 << 20
+_BYTES_PER_TOKEN, _COMPRESSION_RATIO = 4.8, 2.8
+
+
+@dataclass(frozen=True)
+class AlignedFiles:
+    source: Path
+    target: Path
+
+    def pairs(self) -> Iterator[Pair]:
+        lines = zip_longest(read_lines(self.source), read_lines(self.target))
+        for count, (source, target) in enumerate(lines):
+            if source is None or target is None:
+                longer = count + 1 + sum(1 for _ in lines)
+                counts = (count, longer) if source is None else (longer, count)
+                raise rcp.InputError(
+                    f"{self.source} has {counts[0]:,} lines, but {self.target} has {counts[1]:,}",
+                    "Line n of one must translate line n of the other. Look for blank lines, and"
+                    " for line breaks inside sentences.",
+                )
+            yield source, target
+
+
+@dataclass(frozen=True)
+class BinarizedFiles:
+    """The original's `<prefix>.en-de.{en,de}.{idx,bin}`, beside `dict.{en,de}.txt`."""
+
+    prefix: Path
+    source: Path
+    """The `.idx` file."""
+    target: Path
+
+
+Part = AlignedFiles | BinarizedFiles | Records | grammar.Demo
+
+
+@dataclass(frozen=True)
+class Corpus:
+    parts: tuple[Part, ...]
+    languages: Pair
+
+    @classmethod
+    def find(
+        cls, split: str, locations: str | Sequence[str] | None, source: str, target: str
+    ) -> Corpus:
+        """Quick and offline. `split` is also the setting that errors name."""
+        parts = [
+            part for where in listed(locations) for part in _find(split, where, source, target)
+        ]
+        if len(parts) > 1 and any(isinstance(part, BinarizedFiles) for part in parts):
+            raise rcp.SettingError(split, "binarised data cannot be joined with more", "Give one.")
+        return cls(tuple(parts), (source, target))
+
+    @property
+    def binarized(self) -> BinarizedFiles | None:
+        return next((part for part in self.parts if isinstance(part, BinarizedFiles)), None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self.languages, *map(_fingerprint, self.parts)])
+
+    def pairs(self) -> Iterator[Pair]:
+        """The pairs of a corpus of text, without the white space around them."""
+        for part in self.parts:
+            assert not isinstance(part, BinarizedFiles)
+            found = (
+                part.read(self.languages, headerless=True)
+                if isinstance(part, Records)
+                else part.pairs()
+            )
+            for source, target in found:
+                yield source.strip(), target.strip()
+
+    def check_if_small(self) -> None:
+        """Compare line counts where that takes no noticeable time."""
+        aligned = [part for part in self.parts if isinstance(part, AlignedFiles)]
+        if sum(_text_bytes(part.source) for part in aligned) < _SMALL_BYTES:
+            for part in aligned:
+                for _ in part.pairs():
+                    pass
+
+    def rough_tokens(self) -> float | None:
+        """Tokens on one side, judged from file sizes. None for data that is not here yet."""
+        total = 0.0
+        for part in self.parts:
+            if isinstance(part, grammar.Demo):
+                total += sum(len(target.split()) + 2 for _, target in part.pairs())
+            elif isinstance(part, BinarizedFiles):
+                total += part.target.with_suffix(".bin").stat().st_size / 4
+            elif isinstance(part, AlignedFiles):
+                total += _text_bytes(part.target) / _BYTES_PER_TOKEN
+            elif isinstance(part.origin, Path):
+                total += _text_bytes(part.origin) / 2 / _BYTES_PER_TOKEN
+            else:
+                return None
+        return total
+
+
+def _find(split: str, location: str, source: str, target: str) -> Sequence[Part]:
+    if location.startswith("demo://"):
+        return [grammar.Demo.named(split, location.removeprefix("demo://"))]
+    if "://" in location:
+        return Records.find(split, location)
+    if found := _at(split, location, source, target):
+        return found
+    if os.path.isdir(location):
+        patterns = [os.path.join(glob.escape(location), name) for name in _NAMES_IN_FOLDER[split]]
+        found = [part for pattern in patterns for part in _at(split, pattern, source, target)]
+        if len(found) == 1:
+            return found
+        raise rcp.SettingError(
+            split,
+            f"{location} has {len(found)} corpora named {' or '.join(_NAMES_IN_FOLDER[split])}",
+            f"Name one, as in {Path(location, 'NAME')} for NAME.{source} and NAME.{target}.",
+        )
+    raise rcp.SettingError(
+        split,
+        f"no corpus matches {location}: there is no {location}.{source} with {location}.{target},"
+        f" and no such file of type {', '.join(STRUCTURED)}",
+        "Correct the path, or set data.source and data.target to your files' suffixes.",
+    )
+
+
+def _at(split: str, pattern: str, source: str, target: str) -> list[Part]:
+    """The corpora whose files, or whose files' common prefix, `pattern` matches."""
+    named = matching_files(pattern)
+    # A path that exists is not a pattern, whatever characters it has.
+    literal = os.path.isdir(os.path.dirname(pattern)) and not glob.has_magic(
+        os.path.basename(pattern)
+    )
+    prefixed = matching_files(f"{glob.escape(pattern) if literal else pattern}.*")
+    parts: list[Part] = [Records(file) for file in named if format_of(file) in STRUCTURED]
+    ours = [
+        file for file in prefixed if not literal or _prefix(file, source, target) == Path(pattern)
+    ]
+    prefixes = {prefix for file in (*named, *ours) if (prefix := _prefix(file, source, target))}
+    return parts + [_sides(split, prefix, source, target) for prefix in sorted(prefixes)]
+
+
+def _prefix(file: Path, source: str, target: str) -> Path | None:
+    name = plain_name(file).name
+    endings = [f".{source}-{target}.{source}.idx", f".{source}", f".{target}"]
+    for ending in endings:
+        if name.lower().endswith(ending.lower()) and len(name) > len(ending):
+            return file.with_name(name[: -len(ending)])
+    return None
+
+
+def _sides(split: str, prefix: Path, source: str, target: str) -> Part:
+    indexes = [Path(f"{prefix}.{source}-{target}.{side}.idx") for side in (source, target)]
+    if indexes[0].exists():
+        for needed in (*indexes, *(index.with_suffix(".bin") for index in indexes)):
+            if not needed.is_file():
+                raise rcp.SettingError(split, f"{needed} is missing", "Copy the whole folder.")
+        return BinarizedFiles(prefix, *indexes)
+    siblings = matching_files(f"{glob.escape(str(prefix))}.*")
+    sides = []
+    for side in (source, target):
+        names = [f"{prefix.name}.{side}{suffix}".lower() for suffix in ("", *COMPRESSIONS)]
+        files = [file for file in siblings if file.name.lower() in names]
+        if len(files) > 1:
+            raise rcp.SettingError(split, f"both {files[0]} and {files[1]} exist", "Remove one.")
+        if not files:
+            raise rcp.SettingError(
+                split, f"{prefix}.{side} is missing", "A corpus needs both sides."
+            )
+        sides += files
+    return AlignedFiles(*sides)
+
+
+def _fingerprint(part: Part) -> object:
+    if isinstance(part, Records):
+        return part.fingerprint
+    if isinstance(part, grammar.Demo):
+        return digest(list(part.pairs()))
+    files = [part.source, part.target]
+    if isinstance(part, BinarizedFiles):
+        files += [file.with_suffix(".bin") for file in files]
+    return [content_digest(file) for file in files]
+
+
+def _text_bytes(file: Path) -> float:
+    packed = file != plain_name(file) or format_of(file) == ".parquet"
+    return file.stat().st_size * (_COMPRESSION_RATIO if packed else 1)

@@ -1,0 +1,160 @@
+"""The data source: which vocabulary a run has, and its three splits."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+
+import rcp
+from rcp_text import tokenizer
+from rcp_text.cache import write_whole
+from rcp_text.lines import read_lines
+from rcp_translation import SPECIALS
+from rcp_translation.components import ParallelText
+from rcp_translation.corpus import Corpus, Pair
+from rcp_translation.prepare import Cleaning, Encoded, encode, usable_pairs
+from rcp_translation.splits import Pairs
+from rcp_translation.vocabulary import (
+    CODES_FILE,
+    DICTIONARY_FILE,
+    Bpe,
+    Dictionary,
+    Vocabulary,
+    read_symbols,
+)
+
+
+class ParallelData:
+    def __init__(self, settings: ParallelText, context: rcp.Context) -> None:
+        self._settings, self._context = settings, context
+        self._cleaning = Cleaning(settings.max_words, settings.max_word_ratio)
+        self._corpora: dict[str, Corpus] = {}
+
+    @property
+    def vocab_size(self) -> int:
+        """Rows of the embedding, known without preparing anything."""
+        return len(self._dictionary.symbols) if self._dictionary else self._settings.vocab_size
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if self._dictionary:
+            return self._dictionary
+        if self._settings.bpe_codes:
+            raise rcp.InputError(
+                "data.bpe_codes is set, but the data has no dictionary", "Unset it: rcp learns BPE."
+            )
+        kept = self._context.assets / tokenizer.FILE
+        found = tokenizer.Tokenizer(kept) if kept.exists() else self._learn()
+        if found.size > self.vocab_size:
+            raise rcp.InputError(
+                f"{kept} has {found.size:,} pieces, more than data.vocab_size", "Raise it."
+            )
+        return Bpe(found)
+
+    def split(self, name: str) -> Pairs | None:
+        if not self._corpus(name).parts:
+            return None
+        encoded = self._encoded(name)
+        if name == "train":
+            pairs = Pairs.for_training(encoded, self._settings, self._context.seed)
+        else:
+            pairs = Pairs.for_evaluation(encoded, self._settings)
+        if not pairs.summary.examples:
+            reasons = "".join(f"; {n:,} {why}" for why, n in pairs.summary.counts.items() if n)
+            raise rcp.InputError(
+                f"data.{name} has no usable pair{reasons}",
+                "Check its files and the limits in [data].",
+            )
+        return pairs
+
+    def texts(self, split: str) -> Iterator[Pair]:
+        corpus = self._corpus(split)
+        if not (files := corpus.binarized):
+            return usable_pairs(corpus, None, Counter())
+        assert self._dictionary
+        encoded, raw = self._encoded(split), Path(f"{files.prefix}.raw.{self._settings.target}")
+        rows = range(len(encoded.sources))
+        if raw.exists():
+            references = list(read_lines(raw))
+            if len(references) != len(rows):
+                raise rcp.InputError(
+                    f"{raw} has {len(references):,} lines for {len(rows):,} sentences",
+                    "Replace it.",
+                )
+        else:
+            self._context.log(f"There is no {raw}, so the references are detokenised targets.")
+            references = self._dictionary.decode([encoded.targets[row].tolist() for row in rows])
+        sources = [self._dictionary.spell(encoded.sources[row].tolist()) for row in rows]
+        return zip(sources, references, strict=True)
+
+    def estimate(self) -> rcp.Estimate:
+        step_tokens = self._settings.batch_tokens * self._settings.batches_per_step
+        if (tokens := self._corpus("train").rough_tokens()) is None:
+            return rcp.Estimate(step_tokens)
+        return rcp.Estimate(step_tokens, math.ceil(tokens / step_tokens), round(5 * tokens))
+
+    def _corpus(self, name: str) -> Corpus:
+        if name not in self._corpora:
+            settings = self._settings
+            found = Corpus.find(name, getattr(settings, name), settings.source, settings.target)
+            self._corpora[name] = found
+        return self._corpora[name]
+
+    def _encoded(self, name: str) -> Encoded:
+        corpus, dictionary = self._corpus(name), self._dictionary
+        if files := corpus.binarized:
+            own = [files.prefix.with_name(f"dict.{side}.txt") for side in corpus.languages]
+            if not dictionary or any(read_symbols(file) != dictionary.symbols for file in own):
+                raise rcp.InputError(
+                    f"the dictionaries beside {files.source} are not both this run's vocabulary",
+                    "Use data that was binarised with the run's joint dictionary, or raw text.",
+                )
+        elif dictionary and not dictionary.codes:
+            raise rcp.InputError(
+                f"data.{name} is raw text, and the run's dictionary came without its BPE merges",
+                "Set data.bpe_codes to their file, or give binarised data.",
+            )
+        cleaning = self._cleaning if name == "train" else None
+        return encode(corpus, cleaning, self.vocabulary, self.vocab_size, self._context.log)
+
+    def _learn(self) -> tokenizer.Tokenizer:
+        corpus = self._corpus("train")
+
+        def texts() -> Iterator[str]:
+            # Learning can take many minutes; a fault in any split should not wait for that.
+            for _ in chain(*(self._text_pairs(name) for name in ("valid", "test", "train"))):
+                pass
+            return chain.from_iterable(usable_pairs(corpus, self._cleaning, Counter()))
+
+        key = [corpus.fingerprint, vars(self._cleaning)]
+        return tokenizer.learnt_bpe(texts, key, self._settings.vocab_size, SPECIALS, self._context)
+
+    def _text_pairs(self, name: str) -> Iterator[Pair]:
+        return iter(()) if self._corpus(name).binarized else self._corpus(name).pairs()
+
+    @cached_property
+    def _dictionary(self) -> Dictionary | None:
+        """The original's kind of vocabulary, if the run was imported or its data is binarised."""
+        settings, assets = self._settings, self._context.assets
+        kept, codes = assets / DICTIONARY_FILE, assets / CODES_FILE
+        if (assets / tokenizer.FILE).exists():
+            return None
+        if not kept.exists():
+            if not (files := self._corpus("train").binarized):
+                return None
+            file = files.prefix.with_name(f"dict.{settings.source}.txt")
+            size = len(read_symbols(file))
+            write_whole(kept, file.read_bytes())
+            if size != settings.vocab_size:
+                self._context.log(f"{file} has {size:,} ids, which stand for data.vocab_size.")
+        given = Path(settings.bpe_codes) if settings.bpe_codes else None
+        merges = given or (codes if codes.exists() else None)
+        if not merges:
+            self._context.log(
+                "Without data.bpe_codes, input must be tokenised and cut into pieces."
+            )
+        return Dictionary(kept, merges, (settings.source, settings.target))

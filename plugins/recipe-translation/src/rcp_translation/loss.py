@@ -1,0 +1,34 @@
+"""The `label_smoothed` loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import rcp
+
+if TYPE_CHECKING:
+    from rcp_translation.batch import Batch
+    from rcp_translation.model import EncoderDecoder
+
+
+@dataclass(frozen=True)
+class LabelSmoothed:
+    """Cross-entropy against smoothed targets; the metric `nll` is the same without smoothing."""
+
+    smoothing: float = 0.1
+    """The share of each target that is spread evenly over the vocabulary."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "smoothing", at_least=0, below=1)
+
+    @rcp.hookimpl
+    def loss(self, model: EncoderDecoder, batch: Batch) -> rcp.Loss:
+        total, nll = model.ops.linear_cross_entropy(
+            model(batch), model.embedding.weight, batch.target, smoothing=self.smoothing
+        )
+        return rcp.Loss(total, {"nll": (nll.sum(), len(nll))})
+
+    @rcp.hookimpl
+    def loss_count(self, batch: Batch) -> int:
+        return len(batch.target)

@@ -1,0 +1,100 @@
+"""Beam search, by the original's rules, over many sentences at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rcp_text.batching import Batches
+from rcp_text.sequences import Sequences
+from rcp_torch.device import to_device
+from rcp_torch.packing import Packing
+from rcp_translation import EOS, PAD, UNK
+from rcp_translation.components import BeamSearch
+from rcp_translation.decoding import CachedDecoder
+from rcp_translation.model import EncoderDecoder
+from rcp_translation.vocabulary import Vocabulary
+
+_LONGEST = 1023
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    tokens: list[int]
+    """Without the closing EOS."""
+    score: float
+
+
+def translate(
+    model: EncoderDecoder, vocabulary: Vocabulary, prompts: Sequence[str], settings: BeamSearch
+) -> list[str]:
+    """A blank line stays blank."""
+    sentences = Sequences.of(vocabulary.encode(prompts))
+    device = model.embedding.weight.device
+    best: list[list[int]] = [[] for _ in prompts]
+    for batch in Batches.by_size(sentences.lengths(), settings.batch_tokens):
+        if rows := [row for row in batch if prompts[row].strip()]:
+            ids, lengths = sentences.take(rows)
+            source, sources = to_device((torch.from_numpy(ids), Packing.of(lengths)), device)
+            for row, found in zip(rows, beam_search(model, source, sources, settings), strict=True):
+                best[row] = found[0].tokens if found else []
+    return vocabulary.decode(best)
+
+
+@torch.no_grad()
+def beam_search(
+    model: EncoderDecoder, source: Tensor, sources: Packing, settings: BeamSearch
+) -> list[list[Hypothesis]]:
+    """Each sentence's finished hypotheses, best first. A sentence leaves the batch when done."""
+    beams, device = settings.beam_size, source.device
+    decoder = CachedDecoder(model, source, sources)
+    limits = [
+        min(int(settings.max_token_ratio * length + settings.max_tokens), _LONGEST)
+        for length in sources.offsets.diff().tolist()
+    ]
+    finished: list[list[Hypothesis]] = [[] for _ in limits]
+    active = list(range(len(limits)))
+    tokens = torch.full((len(active), 1), EOS, device=device)  # [hypotheses, length so far]
+    scores = torch.zeros(len(active), 1, device=device)  # [sentences, hypotheses of each]
+
+    for step in range(_LONGEST + 1):
+        log_p = decoder.advance(tokens[:, -1]).unflatten(0, scores.shape)
+        log_p[..., PAD] = -torch.inf
+        log_p[..., UNK] -= settings.unk_penalty
+        if full := [row for row, sentence in enumerate(active) if step == limits[sentence]]:
+            log_p[full, :, :EOS] = log_p[full, :, EOS + 1 :] = -torch.inf
+        best, parents, symbols = _best_extensions(log_p, scores, 2 * beams)
+
+        ends = symbols == EOS
+        closing = (ends & best.isfinite())[:, :beams].nonzero(as_tuple=True)
+        texts, totals = tokens[parents[closing], 1:].tolist(), best[closing].tolist()
+        for row, text, total in zip(closing[0].tolist(), texts, totals, strict=True):
+            found = finished[active[row]]
+            if len(found) < beams and (step >= settings.min_tokens or row in full):
+                found.append(Hypothesis(text, total / (step + 1) ** settings.length_penalty))
+
+        rows = [r for r, s in enumerate(active) if len(finished[s]) < beams and step < limits[s]]
+        if not rows:
+            break
+        kept = torch.tensor(rows, device=device)
+        # Each hypothesis has one EOS, so at least `beams` of the extensions go on.
+        live = ends[kept].to(torch.uint8).argsort(dim=1, stable=True)[:, :beams]
+        scores, parents, symbols = (t[kept].gather(1, live) for t in (best, parents, symbols))
+        tokens = torch.cat([tokens[parents.flatten()], symbols.view(-1, 1)], dim=1)
+        decoder.keep(parents.flatten(), kept if len(rows) < len(active) else None)
+        active = [active[row] for row in rows]
+    return [sorted(found, key=lambda hypothesis: -hypothesis.score) for found in finished]
+
+
+def _best_extensions(log_p: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores, parent hypotheses and new symbols, each `[sentences, count]` and best first."""
+    sentences, hypotheses, vocabulary = log_p.shape
+    each = min(count, vocabulary)
+    # A sentence's best are among its hypotheses' best, which spares a pass over the vocabulary.
+    gains, symbols = log_p.topk(each)
+    best, places = (gains + scores.unsqueeze(2)).flatten(1).topk(min(count, hypotheses * each))
+    first = torch.arange(sentences, device=log_p.device).unsqueeze(1) * hypotheses
+    return best, first + places // each, symbols.flatten(1).gather(1, places)

@@ -1,0 +1,68 @@
+"""Prepared pairs as the steps of training and of evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import rcp
+from rcp_text.batching import Batches, token_batches
+from rcp_text.sequences import Ints
+from rcp_translation.components import ParallelText
+from rcp_translation.prepare import Encoded
+
+if TYPE_CHECKING:
+    from rcp_translation.batch import Batch
+
+
+def length_buckets(source: Ints, target: Ints, settings: ParallelText, seed: int) -> Batches:
+    """The original's batches: pairs by source length, then target length, then chance."""
+    order = np.random.RandomState(seed).permutation(len(source))
+    for lengths in (target, source):
+        order = order[np.argsort(lengths[order], kind="stable")]
+    sizes = np.maximum(source, target)
+    order = order[sizes[order] <= settings.max_tokens]
+    bounds = token_batches(sizes[order], settings.batch_tokens, settings.batch_multiple)
+    return Batches(order, bounds, sizes)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    encoded: Encoded
+    batches: Batches
+    summary: rcp.Summary
+    shuffle: tuple[int, int] | None = None
+    """For training: the seed, and the batches in a step."""
+
+    @classmethod
+    def for_training(cls, encoded: Encoded, settings: ParallelText, seed: int) -> Pairs:
+        targets = encoded.targets.lengths()
+        batches = length_buckets(encoded.sources.lengths(), targets, settings, seed)
+        padded = (len(batch) * batches.sizes[batch].max() for batch in batches)
+        counts = {
+            "target tokens": int(targets[batches.order].sum()),
+            **encoded.skipped,
+            f"skipped for over {settings.max_tokens} tokens": len(targets) - len(batches.order),
+            "batches over batch_tokens": sum(int(size > settings.batch_tokens) for size in padded),
+        }
+        steps = batches.steps_per_epoch(settings.batches_per_step)
+        summary = rcp.Summary(encoded.fingerprint, len(batches.order), steps, counts)
+        return cls(encoded, batches, summary, (seed, settings.batches_per_step))
+
+    @classmethod
+    def for_evaluation(cls, encoded: Encoded, settings: ParallelText) -> Pairs:
+        sizes = np.maximum(encoded.sources.lengths(), encoded.targets.lengths())
+        batches = Batches.by_size(sizes, settings.batch_tokens * settings.batches_per_step)
+        counts = {"target tokens": len(encoded.targets.ids), **encoded.skipped}
+        return cls(encoded, batches, rcp.Summary(encoded.fingerprint, len(sizes), None, counts))
+
+    def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
+        return self.batches.shuffled(*self.shuffle, state) if self.shuffle else self.batches.once()
+
+    def load(self, examples: Sequence[int], seeds: Sequence[int]) -> Batch:
+        from rcp_translation.batch import Batch
+
+        return Batch.of(self.encoded.sources, self.encoded.targets, examples)

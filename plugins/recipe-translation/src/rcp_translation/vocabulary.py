@@ -1,0 +1,82 @@
+"""Between text and ids: rcp's own BPE, or the original's dictionary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import rcp
+from rcp_text.cache import content_digest, digest
+from rcp_text.lines import read_lines
+from rcp_text.tokenizer import Tokenizer
+from rcp_translation import EOS, SPECIALS, UNK, moses
+
+DICTIONARY_FILE, CODES_FILE = "dict.txt", "bpe.codes"
+
+
+class Vocabulary(Protocol):
+    fingerprint: str
+
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        """Each text's ids, closed by EOS."""
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """Finished text in the target language."""
+
+
+class Bpe:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.fingerprint = tokenizer, tokenizer.fingerprint
+
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        return [[*ids, EOS] for ids in self._tokenizer.encode([text.strip() for text in texts])]
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        return [text.strip() for text in self._tokenizer.decode(rows)]
+
+
+class Segmented(str):
+    """Text that is already a dictionary's symbols, with spaces between them."""
+
+
+class Dictionary:
+    """Moses tokens cut by subword-nmt. Without its `codes`, input must be cut already."""
+
+    def __init__(self, file: Path, codes: Path | None, languages: tuple[str, str]) -> None:
+        self.symbols = read_symbols(file)
+        self.codes, self._languages = codes, languages
+        self._ids = {symbol: number for number, symbol in enumerate(self.symbols)}
+        for special in SPECIALS:
+            self._ids[special] = UNK
+        self.fingerprint = digest([self.symbols, codes and content_digest(codes)])
+
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        if self.codes:
+            texts = [t if isinstance(t, Segmented) else self._segmenters[target](t) for t in texts]
+        return [[*(self._ids.get(symbol, UNK) for symbol in text.split()), EOS] for text in texts]
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        return [moses.detokenize(moses.join_pieces(self.spell(row))) for row in rows]
+
+    def spell(self, ids: Sequence[int]) -> Segmented:
+        return Segmented(" ".join(self.symbols[number] for number in ids if number != EOS))
+
+    @cached_property
+    def _segmenters(self) -> list[Callable[[str], str]]:
+        assert self.codes
+        return [moses.segmenter(self.codes, language) for language in self._languages]
+
+
+def read_symbols(file: Path) -> list[str]:
+    """All symbols by id, from lines of `symbol count` that leave out the specials."""
+    symbols = list(SPECIALS)
+    for number, line in enumerate(read_lines(file), 1):
+        symbol, _, count = line.rpartition(" ")
+        if not symbol or not count.isdecimal():
+            raise rcp.InputError(
+                f"{file}:{number}: not a symbol and its count", "Restore the file."
+            )
+        symbols.append(symbol)
+    return symbols
