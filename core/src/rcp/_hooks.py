@@ -40,8 +40,11 @@ class _DataHooks(_AnyHooks):
 
 class _ModelHooks(_AnyHooks):
     @_required
-    def build_model(self, data: Any, ops: Any, context: Context) -> Any:
-        """A `torch.nn.Module`. A parameter that gets no gradient must not require one."""
+    def build_model(self, data: Any, ops: Any, context: Context, fresh: bool) -> Any:
+        """A `torch.nn.Module`. A parameter that gets no gradient must not require one.
+
+        Unless `fresh`, its weights will be overwritten or only counted: skip pretrained ones.
+        """
 
     @_optional
     def import_checkpoint(self, path: Path, context: Context) -> Imported:

@@ -21,7 +21,7 @@ from rcp._run.disk import writing
 from rcp._run.folder import RunFolder
 from rcp._run.state import State
 from rcp._run.stored import StoredRun
-from rcp._training.loading import fresh_task, stored_task
+from rcp._training.loading import blank_task, stored_task
 from rcp._training.saving import save
 from rcp._types import Context
 
@@ -54,7 +54,7 @@ def import_(
         imported = model.call("import_checkpoint", path=checkpoint, context=context)
         fixed = [f"{key}={json.dumps(value)}" for key, value in imported.settings.items()]
         resolved = Source(recipe, [*fixed, *overrides]).resolve(profile)
-        task = fresh_task(resolved.stages[-1], resolved.seed, folder.assets)
+        task = blank_task(resolved.stages[-1], resolved.seed, folder.assets)
         task.engine.set_weights(imported.weights, str(checkpoint))
         save(task.engine, folder, State(stage=len(resolved.stages) - 1), keep=1)
         folder.write_recipe(resolved, folder.recipe_file)

@@ -65,7 +65,7 @@ def _plan_stage(stage: Stage, engine: Engine, context: Context) -> dict[str, Any
         "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
     )
     measured = engine.measure(
-        lambda: stage["model"].call("build_model", data=data, ops=ops, context=context)
+        lambda: stage["model"].call("build_model", data=data, ops=ops, context=context, fresh=False)
     )
     parameters, estimate = int(measured["parameters"]), data.estimate()
     # In fp32: the weights, the two moments of an Adam-like optimizer, and any moving average.

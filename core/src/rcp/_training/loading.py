@@ -11,7 +11,7 @@ from rcp._training.task import Task
 from rcp._types import Context
 
 
-def fresh_task(stage: Stage, seed: int, assets: Path) -> Task:
+def blank_task(stage: Stage, seed: int, assets: Path) -> Task:
     context = Context(seed, assets, Console().say)
     data = stage["data"].call("build_data", context=context)
     engine = stage["engine"].call("build_engine", precision=stage.train.precision, context=context)
@@ -19,6 +19,6 @@ def fresh_task(stage: Stage, seed: int, assets: Path) -> Task:
 
 
 def stored_task(run: StoredRun) -> Task:
-    task = fresh_task(run.stage, run.recipe.seed, run.folder.assets)
+    task = blank_task(run.stage, run.recipe.seed, run.folder.assets)
     task.engine.load_weights(run.paths, ema=True)
     return task

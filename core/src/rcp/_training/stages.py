@@ -55,7 +55,8 @@ class Run:
             )
         while True:
             stage, (data, splits) = self.recipe.stages[state.stage], self._data[state.stage]
-            task = Task(stage, data, engine, self.context, state.choices)
+            fresh = not (latest or state.step or stage.train.init_from)
+            task = Task(stage, data, engine, self.context, fresh, state.choices)
             peak_lr = self._restore(task, state)
             if not self.begun:
                 self._begin(engine, state, misfits(state, stage, splits, peak_lr))

@@ -23,9 +23,13 @@ class Task:
         data: DataSource,
         engine: Engine,
         context: Context,
+        fresh: bool = False,
         recorded: Mapping[str, Any] | None = None,
     ) -> None:
-        """`recorded` holds the `choices` of the run being resumed."""
+        """A `fresh` model keeps the weights that it is built with.
+
+        `recorded` holds the `choices` of the run being resumed.
+        """
         self.stage, self.data, self.engine, self.context = stage, data, engine, context
         same_device = recorded and recorded.get("device") == engine.device
         ops = stage["kernels"].call(
@@ -36,7 +40,7 @@ class Task:
             context=context,
         )
         engine.seed(derive_seed(context.seed, "weights"))
-        model = stage["model"].call("build_model", data=data, ops=ops, context=context)
+        model = stage["model"].call("build_model", data=data, ops=ops, context=context, fresh=fresh)
         self.parameters = engine.adopt(model, self._loss)
         limit = stage.train.micro_batch_tokens
         self.micro_batch_tokens = engine.micro_batch_tokens() if limit == "auto" else limit
