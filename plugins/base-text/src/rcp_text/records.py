@@ -13,6 +13,7 @@ from typing import Any
 
 import rcp
 from rcp_text.cache import content_digest, digest
+from rcp_text.demo import DemoSplit
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
 from rcp_text.locations import find_files, format_of, is_hub, listed
@@ -25,19 +26,21 @@ Row = tuple[str, Any]
 
 @dataclass(frozen=True)
 class Records:
-    """One file or Hub split, read as a stream."""
+    """One file, Hub split or demo split, read as a stream."""
 
-    origin: Path | HubSplit
+    origin: Path | HubSplit | DemoSplit
 
     @classmethod
     def find(cls, key: str, locations: str | Sequence[str] | None) -> list[Records]:
         """Quick and offline, so fit for `check_inputs`. `key` names the setting in errors."""
         found: list[Records] = []
         for location in listed(locations):
-            origins = (
-                [HubSplit.parse(key, location)] if is_hub(location) else find_files(key, location)
-            )
-            found += map(cls, origins)
+            if is_hub(location):
+                found.append(cls(HubSplit.parse(key, location)))
+            elif location.startswith("demo://"):
+                found.append(cls(DemoSplit.parse(key, location)))
+            else:
+                found += map(cls, find_files(key, location))
         return found
 
     @cached_property
@@ -45,6 +48,8 @@ class Records:
         """Follows the content and the format, not the path."""
         if isinstance(self.origin, Path):
             return digest([format_of(self.origin), content_digest(self.origin)])
+        if isinstance(self.origin, DemoSplit):
+            return digest(self.origin.documents())
         files = [content_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return digest([files or self._dataset._fingerprint, self.origin.split])
 
@@ -61,6 +66,8 @@ class Records:
     def rows(self, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:
         """Each record's place and unchecked content."""
         path = self.origin
+        if isinstance(path, DemoSplit):
+            return _numbered(path, [[{"text": text} for text in path.documents()]])
         if isinstance(path, HubSplit):
             batches = self._dataset.with_format("arrow").iter(1000)
             return _numbered(path, (batch.to_pylist() for batch in batches))

@@ -2,22 +2,98 @@
 
 from __future__ import annotations
 
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, zip_longest
 from pathlib import Path
 
-import numpy as np
-
 import rcp
-from rcp_text.sequences import mapped
+from rcp_text.cache import content_digest, digest
+from rcp_text.locations import listed
+from rcp_text.pairs import NAMES_IN_FOLDER, Corpus, Pair
 from rcp_translation import EOS
 
 _HEADER = struct.Struct("<8s5Q")
 _DTYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8"}
 
 
+@dataclass(frozen=True)
+class Binarized:
+    """`<prefix>.en-de.{en,de}.{idx,bin}`, beside `dict.{en,de}.txt`."""
+
+    prefix: Path
+    sides: Pair
+
+    @classmethod
+    def at(cls, split: str, location: str, sides: Pair) -> Binarized | None:
+        """The files that a prefix or a folder stands for, if they are binarised."""
+        ending = f".{sides[0]}-{sides[1]}.{sides[0]}.idx"
+        found = [Path(location.removesuffix(ending) + ending)]
+        if os.path.isdir(location):
+            found += chain(*(Path(location).glob(name + ending) for name in NAMES_IN_FOLDER[split]))
+        prefixes = sorted(str(file).removesuffix(ending) for file in found if os.path.isfile(file))
+        if len(prefixes) > 1:
+            raise rcp.SettingError(
+                split, f"{location} has {len(prefixes)} such corpora", f"Name one: {prefixes[0]}."
+            )
+        if not prefixes:
+            return None
+        corpus = cls(Path(prefixes[0]), sides)
+        for needed in (*corpus._files(), *corpus.dictionaries):
+            if not needed.is_file():
+                raise rcp.SettingError(split, f"{needed} is missing", "Copy the whole folder.")
+        return corpus
+
+    @property
+    def indexes(self) -> list[Path]:
+        return [Path(f"{self.prefix}.{'-'.join(self.sides)}.{side}.idx") for side in self.sides]
+
+    @property
+    def dictionaries(self) -> list[Path]:
+        return [self.prefix.with_name(f"dict.{side}.txt") for side in self.sides]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([content_digest(file) for file in self._files()])
+
+    def rough_tokens(self) -> float:
+        return self.indexes[1].with_suffix(".bin").stat().st_size / 4
+
+    def encoded_pairs(self, vocab_size: int) -> Iterator[tuple[list[int], list[int]]]:
+        for source, target in zip_longest(*(read_sentences(i, vocab_size) for i in self.indexes)):
+            if source is None or target is None:
+                raise rcp.InputError(
+                    f"{self.indexes[0]} and {self.indexes[1]} hold different numbers of sentences",
+                    "Binarise both sides again from aligned text.",
+                )
+            yield source, target
+
+    def _files(self) -> list[Path]:
+        return [index.with_suffix(suffix) for index in self.indexes for suffix in (".idx", ".bin")]
+
+
+def find_corpus(
+    split: str, locations: str | Sequence[str] | None, source: str, target: str
+) -> Corpus | Binarized:
+    """Quick and offline. `split` is also the setting that errors name."""
+    places = listed(locations)
+    for place in places:
+        if found := Binarized.at(split, place, (source, target)):
+            if len(places) > 1:
+                raise rcp.SettingError(split, f"{place} cannot be joined with more", "Give one.")
+            return found
+    return Corpus.find(split, places, source, target)
+
+
 def read_sentences(index: Path, vocab_size: int) -> Iterator[list[int]]:
     """Each sentence's ids, closed by EOS."""
+    import numpy as np
+
+    from rcp_text.sequences import mapped
+
     data = index.with_suffix(".bin")
     remedy = "Binarise the text again, or point rcp at the text itself."
     raw = mapped(index, "u1")

@@ -109,10 +109,12 @@ class ParallelText:
 
     @rcp.hookimpl
     def check_inputs(self) -> None:
-        from rcp_translation.corpus import Corpus
+        from rcp_translation.binarized import Binarized, find_corpus
 
         for split in ("train", "valid", "test"):
-            Corpus.find(split, getattr(self, split), self.source, self.target).check_if_small()
+            corpus = find_corpus(split, getattr(self, split), self.source, self.target)
+            if not isinstance(corpus, Binarized):
+                corpus.check_if_small()
         if self.bpe_codes and not Path(self.bpe_codes).is_file():
             raise rcp.SettingError("bpe_codes", f"no file {self.bpe_codes}", "Correct the path.")
 

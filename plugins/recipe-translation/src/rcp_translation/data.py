@@ -13,9 +13,10 @@ import rcp
 from rcp_text import tokenizer
 from rcp_text.cache import write_whole
 from rcp_text.lines import read_lines
+from rcp_text.pairs import Corpus, Pair
 from rcp_translation import SPECIALS
+from rcp_translation.binarized import Binarized, find_corpus
 from rcp_translation.components import ParallelText
-from rcp_translation.corpus import Corpus, Pair
 from rcp_translation.prepare import Cleaning, Encoded, encode, usable_pairs
 from rcp_translation.splits import Pairs
 from rcp_translation.vocabulary import (
@@ -32,7 +33,7 @@ class ParallelData:
     def __init__(self, settings: ParallelText, context: rcp.Context) -> None:
         self._settings, self._context = settings, context
         self._cleaning = Cleaning(settings.max_words, settings.max_word_ratio)
-        self._corpora: dict[str, Corpus] = {}
+        self._corpora: dict[str, Corpus | Binarized] = {}
 
     @property
     def vocab_size(self) -> int:
@@ -56,7 +57,7 @@ class ParallelData:
         return Bpe(found)
 
     def split(self, name: str) -> Pairs | None:
-        if not self._corpus(name).parts:
+        if not getattr(self._settings, name):
             return None
         encoded = self._encoded(name)
         if name == "train":
@@ -73,10 +74,10 @@ class ParallelData:
 
     def texts(self, split: str) -> Iterator[Pair]:
         corpus = self._corpus(split)
-        if not (files := corpus.binarized):
+        if isinstance(corpus, Corpus):
             return usable_pairs(corpus, None, Counter())
         assert self._dictionary
-        encoded, raw = self._encoded(split), Path(f"{files.prefix}.raw.{self._settings.target}")
+        encoded, raw = self._encoded(split), Path(f"{corpus.prefix}.raw.{self._settings.target}")
         rows = range(len(encoded.sources))
         if raw.exists():
             references = list(read_lines(raw))
@@ -97,20 +98,20 @@ class ParallelData:
             return rcp.Estimate(step_tokens)
         return rcp.Estimate(step_tokens, math.ceil(tokens / step_tokens), round(5 * tokens))
 
-    def _corpus(self, name: str) -> Corpus:
+    def _corpus(self, name: str) -> Corpus | Binarized:
         if name not in self._corpora:
             settings = self._settings
-            found = Corpus.find(name, getattr(settings, name), settings.source, settings.target)
+            found = find_corpus(name, getattr(settings, name), settings.source, settings.target)
             self._corpora[name] = found
         return self._corpora[name]
 
     def _encoded(self, name: str) -> Encoded:
         corpus, dictionary = self._corpus(name), self._dictionary
-        if files := corpus.binarized:
-            own = [files.prefix.with_name(f"dict.{side}.txt") for side in corpus.languages]
+        if isinstance(corpus, Binarized):
+            own = corpus.dictionaries
             if not dictionary or any(read_symbols(file) != dictionary.symbols for file in own):
                 raise rcp.InputError(
-                    f"the dictionaries beside {files.source} are not both this run's vocabulary",
+                    f"{own[0]} and {own[1].name} are not both this run's vocabulary",
                     "Use data that was binarised with the run's joint dictionary, or raw text.",
                 )
         elif dictionary and not dictionary.codes:
@@ -123,18 +124,17 @@ class ParallelData:
 
     def _learn(self) -> tokenizer.Tokenizer:
         corpus = self._corpus("train")
+        assert isinstance(corpus, Corpus)
 
         def texts() -> Iterator[str]:
             # Learning can take many minutes; a fault in any split should not wait for that.
-            for _ in chain(*(self._text_pairs(name) for name in ("valid", "test", "train"))):
+            splits = map(self._corpus, ("valid", "test", "train"))
+            for _ in chain(*(split.pairs() for split in splits if isinstance(split, Corpus))):
                 pass
             return chain.from_iterable(usable_pairs(corpus, self._cleaning, Counter()))
 
         key = [corpus.fingerprint, vars(self._cleaning)]
         return tokenizer.learnt_bpe(texts, key, self._settings.vocab_size, SPECIALS, self._context)
-
-    def _text_pairs(self, name: str) -> Iterator[Pair]:
-        return iter(()) if self._corpus(name).binarized else self._corpus(name).pairs()
 
     @cached_property
     def _dictionary(self) -> Dictionary | None:
@@ -144,9 +144,9 @@ class ParallelData:
         if (assets / tokenizer.FILE).exists():
             return None
         if not kept.exists():
-            if not (files := self._corpus("train").binarized):
+            if not isinstance(corpus := self._corpus("train"), Binarized):
                 return None
-            file = files.prefix.with_name(f"dict.{settings.source}.txt")
+            file = corpus.dictionaries[0]
             size = len(read_symbols(file))
             write_whole(kept, file.read_bytes())
             if size != settings.vocab_size:

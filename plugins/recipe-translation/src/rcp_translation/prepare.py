@@ -6,15 +6,13 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
 
-import rcp
 from rcp_text.cache import cached, content_digest, digest
+from rcp_text.pairs import Corpus, Pair
 from rcp_text.sequences import Sequences, SequenceWriter
 from rcp_text.tokenizer import chunks
-from rcp_translation.binarized import read_sentences
-from rcp_translation.corpus import BinarizedFiles, Corpus, Pair
+from rcp_translation.binarized import Binarized
 from rcp_translation.vocabulary import Vocabulary
 
 _CHUNK_PAIRS = 4000
@@ -66,7 +64,7 @@ def usable_pairs(
 
 
 def encode(
-    corpus: Corpus,
+    corpus: Corpus | Binarized,
     cleaning: Cleaning | None,
     vocabulary: Vocabulary,
     vocab_size: int,
@@ -74,8 +72,8 @@ def encode(
 ) -> Encoded:
     def build(folder: Path) -> None:
         skipped: Counter[str] = Counter()
-        if files := corpus.binarized:
-            pairs = _from_binarized(files, vocab_size)
+        if isinstance(corpus, Binarized):
+            pairs = corpus.encoded_pairs(vocab_size)
         else:
             pairs = _from_text(usable_pairs(corpus, cleaning, skipped), vocabulary)
         with (
@@ -104,14 +102,3 @@ def _from_text(pairs: Iterator[Pair], vocabulary: Vocabulary) -> Iterator[Encode
         yield from zip(
             vocabulary.encode(sources), vocabulary.encode(targets, target=True), strict=True
         )
-
-
-def _from_binarized(files: BinarizedFiles, vocab_size: int) -> Iterator[EncodedPair]:
-    sides = (read_sentences(index, vocab_size) for index in (files.source, files.target))
-    for source, target in zip_longest(*sides):
-        if source is None or target is None:
-            raise rcp.InputError(
-                f"{files.source} and {files.target} hold different numbers of sentences",
-                "Binarise both sides again from aligned text.",
-            )
-        yield source, target

@@ -11,15 +11,15 @@ from itertools import zip_longest
 from pathlib import Path
 
 import rcp
+from rcp_text import grammar
 from rcp_text.cache import content_digest, digest
 from rcp_text.lines import read_lines
 from rcp_text.locations import COMPRESSIONS, format_of, listed, matching_files, plain_name
 from rcp_text.records import STRUCTURED, Records
-from rcp_translation import grammar
 
 Pair = tuple[str, str]
 
-_NAMES_IN_FOLDER = {"train": ("train*",), "valid": ("val*", "dev*"), "test": ("test*",)}
+NAMES_IN_FOLDER = {"train": ("train*",), "valid": ("val*", "dev*"), "test": ("test*",)}
 _SMALL_BYTES = 8 << 20
 _BYTES_PER_TOKEN, _COMPRESSION_RATIO = 4.8, 2.8
 
@@ -43,23 +43,16 @@ class AlignedFiles:
             yield source, target
 
 
-@dataclass(frozen=True)
-class BinarizedFiles:
-    """The original's `<prefix>.en-de.{en,de}.{idx,bin}`, beside `dict.{en,de}.txt`."""
-
-    prefix: Path
-    source: Path
-    """The `.idx` file."""
-    target: Path
-
-
-Part = AlignedFiles | BinarizedFiles | Records | grammar.Demo
+Part = AlignedFiles | Records | grammar.Demo
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """Pairs in aligned files, in tables, on the Hub, or from the demo grammar."""
+
     parts: tuple[Part, ...]
-    languages: Pair
+    sides: Pair
+    """The source's and the target's file suffix, field or column."""
 
     @classmethod
     def find(
@@ -69,24 +62,17 @@ class Corpus:
         parts = [
             part for where in listed(locations) for part in _find(split, where, source, target)
         ]
-        if len(parts) > 1 and any(isinstance(part, BinarizedFiles) for part in parts):
-            raise rcp.SettingError(split, "binarised data cannot be joined with more", "Give one.")
         return cls(tuple(parts), (source, target))
-
-    @property
-    def binarized(self) -> BinarizedFiles | None:
-        return next((part for part in self.parts if isinstance(part, BinarizedFiles)), None)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.languages, *map(_fingerprint, self.parts)])
+        return digest([self.sides, *map(_fingerprint, self.parts)])
 
     def pairs(self) -> Iterator[Pair]:
-        """The pairs of a corpus of text, without the white space around them."""
+        """The pairs, without the white space around them."""
         for part in self.parts:
-            assert not isinstance(part, BinarizedFiles)
             found = (
-                part.read(self.languages, headerless=True)
+                part.read(self.sides, headerless=True)
                 if isinstance(part, Records)
                 else part.pairs()
             )
@@ -107,8 +93,6 @@ class Corpus:
         for part in self.parts:
             if isinstance(part, grammar.Demo):
                 total += sum(len(target.split()) + 2 for _, target in part.pairs())
-            elif isinstance(part, BinarizedFiles):
-                total += part.target.with_suffix(".bin").stat().st_size / 4
             elif isinstance(part, AlignedFiles):
                 total += _text_bytes(part.target) / _BYTES_PER_TOKEN
             elif isinstance(part.origin, Path):
@@ -126,13 +110,13 @@ def _find(split: str, location: str, source: str, target: str) -> Sequence[Part]
     if found := _at(split, location, source, target):
         return found
     if os.path.isdir(location):
-        patterns = [os.path.join(glob.escape(location), name) for name in _NAMES_IN_FOLDER[split]]
+        patterns = [os.path.join(glob.escape(location), name) for name in NAMES_IN_FOLDER[split]]
         found = [part for pattern in patterns for part in _at(split, pattern, source, target)]
         if len(found) == 1:
             return found
         raise rcp.SettingError(
             split,
-            f"{location} has {len(found)} corpora named {' or '.join(_NAMES_IN_FOLDER[split])}",
+            f"{location} has {len(found)} corpora named {' or '.join(NAMES_IN_FOLDER[split])}",
             f"Name one, as in {Path(location, 'NAME')} for NAME.{source} and NAME.{target}.",
         )
     raise rcp.SettingError(
@@ -161,20 +145,13 @@ def _at(split: str, pattern: str, source: str, target: str) -> list[Part]:
 
 def _prefix(file: Path, source: str, target: str) -> Path | None:
     name = plain_name(file).name
-    endings = [f".{source}-{target}.{source}.idx", f".{source}", f".{target}"]
-    for ending in endings:
+    for ending in (f".{source}", f".{target}"):
         if name.lower().endswith(ending.lower()) and len(name) > len(ending):
             return file.with_name(name[: -len(ending)])
     return None
 
 
 def _sides(split: str, prefix: Path, source: str, target: str) -> Part:
-    indexes = [Path(f"{prefix}.{source}-{target}.{side}.idx") for side in (source, target)]
-    if indexes[0].exists():
-        for needed in (*indexes, *(index.with_suffix(".bin") for index in indexes)):
-            if not needed.is_file():
-                raise rcp.SettingError(split, f"{needed} is missing", "Copy the whole folder.")
-        return BinarizedFiles(prefix, *indexes)
     siblings = matching_files(f"{glob.escape(str(prefix))}.*")
     sides = []
     for side in (source, target):
@@ -195,10 +172,7 @@ def _fingerprint(part: Part) -> object:
         return part.fingerprint
     if isinstance(part, grammar.Demo):
         return digest(list(part.pairs()))
-    files = [part.source, part.target]
-    if isinstance(part, BinarizedFiles):
-        files += [file.with_suffix(".bin") for file in files]
-    return [content_digest(file) for file in files]
+    return [content_digest(part.source), content_digest(part.target)]
 
 
 def _text_bytes(file: Path) -> float:
