@@ -1,0 +1,115 @@
+"""Train the laptop Transformer on Multi30k with rcp and with the Hugging Face Trainer.
+
+Both get the same sizes, dropout, tokenizer, pairs, precision and threads, and on average the same
+number of pairs in an update. The Trainer's model is M2M100, which is the same pre-norm
+architecture. It gets length-grouped batches, fused AdamW, SDPA and PyTorch's own smoothed loss.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+import tomllib
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import harness
+
+
+def trainer(run: Path, options: argparse.Namespace) -> float:
+    """Sizes, tokenizer and data come from an rcp run folder."""
+    import torch
+    import torch.nn.functional as F
+    import transformers
+    from torch.nn.utils.rnn import pad_sequence
+
+    from rcp_text.pairs import Corpus
+    from rcp_text.tokenizer import FILE, Tokenizer
+    from rcp_translation import EOS, PAD
+
+    recipe = tomllib.loads((run / "recipe.toml").read_text())
+    sizes, data = recipe["model"], recipe["data"]
+    tokenizer = Tokenizer(run / "assets" / FILE)
+    pairs = Corpus.find("train", data["train"], data["source"], data["target"]).pairs()
+    dataset = []
+    for pair in pairs:
+        source, target = ([*ids, EOS] for ids in tokenizer.encode(pair))
+        dataset.append({"input_ids": source, "labels": target})
+
+    def collate(rows: list[dict[str, list[int]]]) -> dict[str, torch.Tensor]:
+        def padded(sequences: Any, filler: int) -> torch.Tensor:
+            return pad_sequence([torch.tensor(ids) for ids in sequences], True, filler)
+
+        source = padded((row["input_ids"] for row in rows), PAD)
+        return {
+            "input_ids": source,
+            "attention_mask": source != PAD,
+            "decoder_input_ids": padded(([EOS, *row["labels"][:-1]] for row in rows), PAD),
+            "labels": padded((row["labels"] for row in rows), -100),
+        }
+
+    def loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: Any) -> torch.Tensor:
+        logits, smoothing = outputs.logits.flatten(0, 1), recipe["loss"]["smoothing"]
+        return F.cross_entropy(logits, labels.flatten(), label_smoothing=smoothing)
+
+    stacks = {}
+    for stack in ("encoder", "decoder"):
+        stacks[f"{stack}_layers"] = sizes[f"{stack}_layers"]
+        stacks[f"{stack}_attention_heads"] = sizes["heads"]
+        stacks[f"{stack}_ffn_dim"] = sizes["ffn_size"]
+        stacks[f"{stack}_layerdrop"] = 0.0
+    config = transformers.M2M100Config(
+        vocab_size=data["vocab_size"],
+        d_model=sizes["hidden_size"],
+        use_cache=False,
+        **stacks,
+        **{key: value for key, value in sizes.items() if key.endswith("dropout")},
+    )
+    steps = json.loads((run / "result.json").read_text())["data"]["train"]["steps_per_epoch"]
+    return harness.trainer_speed(
+        transformers.M2M100ForConditionalGeneration(config),
+        dataset,
+        collate,
+        lambda batch: int((batch["labels"] != -100).sum()),
+        options.precision,
+        options.warmup,
+        options.steps,
+        loss,
+        per_device_train_batch_size=round(len(dataset) / steps),
+        train_sampling_strategy="group_by_length",
+    )
+
+
+def main() -> int:
+    # The Trainer sorts 50 batches at a time, so only a multiple of 50 sees all lengths alike.
+    parser = harness.options(__doc__, steps=50)
+    parser.add_argument("data", help="the Multi30k folder")
+    options = parser.parse_args()
+
+    def rcp(kernels: str, steps: int = options.steps, keep: Path | None = None) -> Any:
+        settings = {"data.train": options.data, "train.precision": options.precision}
+        settings["kernels.use"] = kernels
+        return harness.rcp_training("wmt_big", settings, options.warmup, steps, keep=keep)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # This run also fills the caches of tokens and of compiled kernels.
+        rcp("auto", 1, run := Path(scratch, "run"))
+        contenders = {
+            "Hugging Face Trainer": partial(harness.isolated, trainer, run, options),
+            "rcp, plain ops": partial(rcp, "plain"),
+            "rcp": partial(rcp, "auto"),
+        }
+        peer, plain, ours = harness.compare(contenders, options.rounds).values()
+    met = [
+        harness.target("plain ops", plain.tokens_per_second / peer.tokens_per_second, 1.5),
+        harness.target("speed", ours.tokens_per_second / peer.tokens_per_second, 2.2),
+        harness.target("peak memory", ours.peak_bytes / peer.peak_bytes, at_most=0.6),
+    ]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
