@@ -21,6 +21,7 @@ class Ops:
     from torch's generators, which the engine seeds at every update.
     """
 
+    linear: Callable[..., Tensor] = _layers.linear
     dropout: Callable[..., Tensor] = _dropout.dropout
     layer_norm: Callable[..., Tensor] = _layers.layer_norm
     rms_norm: Callable[..., Tensor] = _layers.rms_norm
@@ -30,6 +31,7 @@ class Ops:
     swiglu: Callable[..., Tensor] = _layers.swiglu
     rotary: Callable[..., Tensor] = _layers.rotary
     attention: Callable[..., Tensor] = _attention.attention
+    span_attention: Callable[..., Tensor] = _attention.span_attention
     linear_cross_entropy: Callable[..., tuple[Tensor, Tensor]] = _cross_entropy.linear_cross_entropy
     replaced: Mapping[str, str] = field(default_factory=dict)
     """For each op that is not the plain one, the name of the kernel in its place."""

@@ -21,12 +21,11 @@ def attention(
 ) -> Tensor:
     """Let the i-th sequence of `queries` attend to the i-th of `keys`.
 
-    Tensors are `[tokens, heads, width]`, with the same heads in all three. Scores are scaled by
-    `width ** -0.5`, and `rate` is the dropout on their softmax. `causal` is for self-attention.
+    Tensors are `[tokens, heads, width]`. `key` and `value` may have fewer heads, each of which
+    serves a run of query heads. Scores are scaled by `width ** -0.5`, and `rate` is the dropout
+    on their softmax. `causal` is for self-attention.
     """
-    q = queries.pad(query).transpose(1, 2)
-    k = keys.pad(key).transpose(1, 2)
-    v = keys.pad(value).transpose(1, 2)
+    q, k, v = _padded(query, key, value, queries, keys)
     # Padding is on the right, so causality already hides it from every real query.
     visible = None if causal or keys.is_full else keys.mask[:, None, None, :]
     if rate > 0 and query.device.type == "cpu":
@@ -34,6 +33,34 @@ def attention(
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
     return queries.unpad(mixed.transpose(1, 2))
+
+
+def span_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, spans: Tensor
+) -> Tensor:
+    """As `attention`, but each query sees only some runs of its sequence's keys.
+
+    `spans` is an integer `[query tokens, runs, 2]`: each run's first key and the one after its
+    last, counted within the sequence. Runs may be empty or overlap, but every query must see a key.
+    """
+    q, k, v = _padded(query, key, value, queries, keys)
+    starts, ends = queries.pad(spans).unsqueeze(-1).unbind(-2)
+    places = torch.arange(keys.longest, device=spans.device)
+    # A padding query sees everything: with nothing to see, its NaN would reach the gradients.
+    visible = ((starts <= places) & (places < ends)).any(2) | ~queries.mask.unsqueeze(2)
+    mixed = F.scaled_dot_product_attention(q, k, v, visible.unsqueeze(1))
+    return queries.unpad(mixed.transpose(1, 2))
+
+
+def _padded(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each as `[rows, query heads, longest, width]`."""
+    q, k, v = queries.pad(query), keys.pad(key), keys.pad(value)
+    # With `enable_gqa` and a mask, a GPU would fall back to holding all the scores.
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 def _with_cheap_dropout(

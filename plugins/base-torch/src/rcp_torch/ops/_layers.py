@@ -1,4 +1,4 @@
-"""Norms, activations and rotary embedding. All act on the last dimension."""
+"""Projections, norms, activations and rotary embedding. All act on the last dimension."""
 
 from __future__ import annotations
 
@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rcp_torch.ops._dropout import dropout
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, weight, bias)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
