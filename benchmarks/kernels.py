@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="time only the ops whose name contains this")
     only = parser.parse_args().only
     device = "cpu"
-    table = tables.cpp_table()
+    table = tables.table("cpp")
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; milliseconds\n")
     print("| Op | Input | Plain | rcp | Speed-up |\n|---|---|--:|--:|--:|")
     for case in cases(device):

@@ -1,8 +1,16 @@
+import os
+
 import pytest
 import torch
 
-from rcp_perf import tables
-from rcp_torch.ops import Ops
+GPU = torch.cuda.is_available()
+if not GPU:
+    # Triton reads this as it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from rcp_perf import tables  # noqa: E402
+from rcp_perf.ops.inputs import DEVICES  # noqa: E402
+from rcp_torch.ops import Ops  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -10,19 +18,27 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpp"])
+@pytest.fixture(params=["cpp", pytest.param("triton", marks=[pytest.mark.gpu] if GPU else [])])
 def backend(request):
     return request.param
 
 
 @pytest.fixture
 def device(backend):
-    return "cpu"
+    return "cuda" if backend == "triton" and GPU else "cpu"
 
 
 @pytest.fixture
 def cpp():
-    return Ops().overlay("cpp", **(tables.fused_table("cpp") | tables.cpp_table()))
+    return Ops().overlay("cpp", **(tables.fused_table("cpp") | tables.table("cpp")))
+
+
+@pytest.fixture
+def triton(monkeypatch):
+    """On the GPU if there is one, and otherwise in the interpreter."""
+    pytest.importorskip("triton")
+    monkeypatch.setitem(DEVICES, "triton", "cuda" if GPU else "cpu")
+    return Ops().overlay("triton", **tables.table("triton"))
 
 
 @pytest.fixture

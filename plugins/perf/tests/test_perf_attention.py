@@ -4,8 +4,11 @@ import math
 
 import pytest
 import torch
-
 from perf_harness import agree, kernel_mask, tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rcp_perf import varlen
+from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
 
 
@@ -68,3 +71,52 @@ def test_a_nan_stays_in_its_own_sequence(cpp):
     for result in (out, qkv.grad):
         assert result[:30].isnan().all()
         assert result[30:].isfinite().all()
+
+
+CASES = [([5, 70, 1], [5, 70, 1], True), ([5, 40, 1], [49, 1, 100], False)]
+
+
+class FlashOnCpu(TorchDispatchMode):
+    """Answers for the CUDA kernel, reading its arguments by the names in torch's schema."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is not torch.ops.aten._flash_attention_forward.default:
+            return function(*args, **(kwargs or {}))
+        given = dict(zip((a.name for a in function._schema.arguments), args, strict=False))
+        queries, keys = (Packing.of(given[f"cum_seq_{side}"].diff()) for side in "qk")
+        assert (given["max_q"], given["max_k"]) == (queries.longest, keys.longest)
+        assert given["cum_seq_q"].dtype == torch.int32
+        self.rate, tensors = given["dropout_p"], args[:3]
+        assert all(x.stride(-1) == 1 for x in tensors)
+        out = reference(*tensors, queries, keys, given["is_causal"])
+        return out, *(torch.empty(0) for _ in range(4))
+
+
+@pytest.mark.parametrize(("query_lengths", "key_lengths", "causal"), CASES)
+def test_flash_attention_is_called_as_its_schema_asks(query_lengths, key_lengths, causal):
+    queries, keys = Packing.of(query_lengths), Packing.of(key_lengths)
+    inputs = [tensor((side.tokens, 2, 8), "cpu", "transposed") for side in (queries, keys, keys)]
+    with FlashOnCpu() as flash:
+        got = varlen.flash(*(x.requires_grad_() for x in inputs), queries, keys, causal, 0.25)
+    assert flash.rate == 0.25
+    assert "FlashAttention" in got.grad_fn.name()
+    torch.testing.assert_close(got, Ops().attention(*inputs, queries, keys, causal))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize(("query_lengths", "key_lengths", "causal"), CASES)
+def test_attention_without_padding_on_a_gpu(query_lengths, key_lengths, causal):
+    queries, keys = (
+        Packing(*(part.cuda() for part in vars(Packing.of(lengths)).values()))
+        for lengths in (query_lengths, key_lengths)
+    )
+    inputs = [tensor((side.tokens, 2, 64), "cuda").half() for side in (queries, keys, keys)]
+    results = []
+    for function, dtype in ((varlen.attention, torch.half), (reference, torch.double)):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves, queries, keys, causal)
+        results.append(
+            [x.double() for x in (out, *torch.autograd.grad(out, leaves, inputs[0].to(dtype)))]
+        )
+    torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)

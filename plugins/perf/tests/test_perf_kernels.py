@@ -4,9 +4,12 @@ import math
 
 import pytest
 import torch
+from perf_harness import agree, kernel_mask, launched, tensor
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from perf_harness import agree, kernel_mask, launched, tensor
+from rcp_perf.backend import launchers
+from rcp_perf.ops.inputs import DEVICES
 from rcp_torch.ops import Ops
 
 PLAIN = Ops()
@@ -210,7 +213,7 @@ def as_tuple(results):
 
 def gradients(function, inputs):
     torch.manual_seed(3)
-    leaves = [x.clone().requires_grad_() for x in inputs]
+    leaves = [x.detach().requires_grad_() for x in inputs]
     results = as_tuple(function(*leaves))
     return [*results, *torch.autograd.grad(sum(y.square().sum() for y in results), leaves)]
 
@@ -280,16 +283,25 @@ def test_dropout_uses_one_mask_in_both_passes(ops, device, shape, layout):
 
 
 @pytest.mark.parametrize("rate", [0.001, 0.1, 0.5])
-def test_dropout_masks_are_independent_draws(ops, device, rate):
-    ones = torch.ones(128, 2048, device=device)
-    first, second = ops.dropout(ones, rate), ops.dropout(ones, rate)
+def test_dropout_masks_are_independent_draws(cpp, rate):
+    ones = torch.ones(512, 4096)
+    first, second = cpp.dropout(ones, rate), cpp.dropout(ones, rate)
     assert first.unique().tolist() == pytest.approx([0, 1 / (1 - rate)])
     a, b = (((x == 0).double() - rate) / math.sqrt(rate * (1 - rate)) for x in (first, second))
     shifted = [a.roll(by, dim) for by in (1, 2, 16, 64) for dim in (0, 1)]
     for product in [a, a * b, *(a * other for other in shifted)]:
         assert abs(product.mean()) < 5 / math.sqrt(a.numel())
     for dim in (0, 1):
-        assert (a.sum(dim).square().mean() / a.shape[dim]).item() == pytest.approx(1, abs=0.45)
+        assert (a.sum(dim).square().mean() / a.shape[dim]).item() == pytest.approx(1, abs=0.25)
+
+
+def test_triton_has_the_same_masks(triton, cpp, monkeypatch):
+    seed = torch.tensor([(1 << 62) - 12345])
+    monkeypatch.setattr("rcp_perf.ops.dropout.draw_seed", lambda rate, device: seed.to(device))
+    ones = torch.ones(5, 1100)
+    assert torch.equal(
+        triton.dropout(ones.to(DEVICES["triton"]), 0.3).cpu(), cpp.dropout(ones, 0.3)
+    )
 
 
 def test_dropout_at_the_limits_of_its_rate(ops, device):
@@ -297,3 +309,60 @@ def test_dropout_at_the_limits_of_its_rate(ops, device):
     assert not ops.dropout(x, 1.0).any()
     with pytest.raises(ValueError, match="between 0 and 1"):
         ops.dropout(x, 1.5)
+
+
+@pytest.mark.parametrize("name", OPS[:-1])
+def test_rows_past_two_to_the_31_elements(ops, device, name):
+    run, (x, *others) = calls(device, rows=3, rate=0.3, narrow=torch.bfloat16)[name]
+    # On a CPU, only the three pages that are touched take memory.
+    storage = torch.empty((1 << 31) + 64, dtype=x.dtype, device=device)
+    far = storage.as_strided(x.shape, ((1 << 30) + 16, *x.stride()[1:])).copy_(x)
+    got, wanted = (gradients(lambda *t: run(ops, *t), [first, *others]) for first in (far, x))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def test_logits_past_two_to_the_31_elements(ops, backend, device):
+    logits = tensor((3, 40), device).bfloat16()
+    storage = torch.empty((1 << 31) + 128, dtype=logits.dtype, device=device)
+    far = storage.as_strided(logits.shape, ((1 << 30) + 32, 1)).copy_(logits)
+    targets, losses = torch.tensor([[0], [7], [39]], device=device), []
+    for x in (far, logits):
+        nll, loss = torch.empty(3, 1, device=device), torch.empty(3, device=device)
+        launchers(backend).cross_entropy(x, None, targets, 0.1, -1, True, nll, loss)
+        losses.append(loss)
+    torch.testing.assert_close([far, losses[0]], [logits, losses[1]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [1088, 2100])
+def test_rows_wider_than_a_tile(ops, device, width):
+    x, y, vector = tensor((3, width), device), tensor((3, width), device), tensor((width,), device)
+    mask = kernel_mask(ops, x.shape, 0.2, device)
+    agree(ops.swiglu, PLAIN.swiglu, [x, y])
+    agree(lambda *t: ops.rms_norm(*t, 1e-5), lambda *t: PLAIN.rms_norm(*t, 1e-5), [x, vector])
+    agree(
+        lambda *t: ops.bias_activation(*t, "gelu", 0.2),
+        lambda *t: PLAIN.bias_activation(*t, "gelu", 0.0) * mask,
+        [x, vector],
+    )
+
+
+@pytest.mark.parametrize("name", OPS[:-1])
+def test_cpp_results_do_not_depend_on_the_threads(cpp, name):
+    run, inputs = calls("cpu", rows=1500, rate=0.1)[name]
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(gradients(lambda *x: run(cpp, *x), inputs))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_fake_tensors_get_the_shapes_and_types_of_real_ones(cpp, name):
+    run, inputs = calls("cpu", rate=0.1, narrow=torch.bfloat16)[name]
+    real = gradients(lambda *x: run(cpp, *x), inputs)
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        fake = gradients(lambda *x: run(cpp, *x), [mode.from_tensor(x) for x in inputs])
+    assert [(x.shape, x.dtype) for x in fake] == [(x.shape, x.dtype) for x in real]

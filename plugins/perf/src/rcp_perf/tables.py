@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
+from rcp import RunError
+from rcp_perf import varlen
 from rcp_perf.cpp.attention import attention
-from rcp_perf.cpp.build import library
+from rcp_perf.cpp.build import library, library_file
 from rcp_perf.ops import activation, cross_entropy, dropout, norm, rotary, swiglu
 
 Table = dict[str, Callable[..., Any]]
@@ -29,10 +34,26 @@ def fused_table(backend: str) -> Table:
     return {name: partial(function, backend) for name, function in _FUSED.items()}
 
 
-def cpp_table() -> Table:
-    """Compiles the library if need be. Raises `RunError` if that fails."""
-    library()
-    table = {**fused_table("cpp"), "attention": attention}
-    # With nothing to fuse, torch's own kernel is as fast and costs less to call.
-    del table["layer_norm"]
-    return table
+def table(backend: str) -> Table:
+    """The functions that are worth using."""
+    functions = fused_table(backend)
+    if backend == "cpp":
+        # With nothing to fuse, torch's own kernel is as fast and costs less to call.
+        del functions["layer_norm"]
+        return {**functions, "attention": attention}
+    return {**functions, "attention": varlen.attention}
+
+
+def toolchain(backend: str) -> str:
+    """Names the compiler and hardware behind the backend. Raises `RunError` if it cannot run."""
+    if backend == "cpp":
+        library()
+        return f"{platform.machine()} {library_file().name}"
+    remedy = "Install the build of torch for CUDA, which brings Triton with it."
+    try:
+        import triton
+    except ImportError as error:
+        raise RunError(f"Triton cannot be imported: {error}.", remedy) from error
+    if not torch.cuda.is_available():
+        raise RunError("No CUDA GPU is visible.", remedy)
+    return f"{torch.cuda.get_device_name()} triton {triton.__version__}"

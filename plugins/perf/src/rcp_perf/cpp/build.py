@@ -29,7 +29,7 @@ def library() -> ctypes.CDLL:
     import torch  # noqa: F401
 
     try:
-        return ctypes.CDLL(str(build()))
+        return ctypes.CDLL(str(library_file()))
     except OSError as error:
         raise RunError(
             f"The C++ kernels could not be built or loaded: {error}",
@@ -37,14 +37,15 @@ def library() -> ctypes.CDLL:
         ) from error
 
 
-def build() -> Path:
+@functools.cache
+def library_file() -> Path:
     """The library's file in the cache, compiled now if it is not there."""
     command = [*_compiler(), *_FLAGS]
     # The predefined macros name the compiler's version and all that -march=native turned on.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     digest = hashlib.sha256(b"".join(sorted(macros.splitlines())))
     digest.update(shlex.join(command).encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted([SOURCES / "cpu.cpp", *SOURCES.glob("*.h")]):
         digest.update(source.read_bytes())
     target = cache_folder() / "kernels" / f"cpu-{digest.hexdigest()[:20]}.so"
     if target.exists():

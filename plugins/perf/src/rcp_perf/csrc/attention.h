@@ -80,6 +80,8 @@ struct Workspace {
 
 template <class Body>
 INLINE Status each_head(int64_t threads, const Attention& a, Body body) {
+  // Dealing out small runs of tasks evens out the threads' work when lengths are sorted.
+  const int64_t tasks = a.sequences * a.heads, run = 1 + tasks / (16 * threads);
   bool failed = false;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
   {
@@ -88,8 +90,8 @@ INLINE Status each_head(int64_t threads, const Attention& a, Body body) {
     failed = !scratch.data;
     // The margins of the blocks are computed on too, and stray subnormals there would be slow.
     if (!failed) memset(scratch.data, 0, 4 * w.floats);
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < a.sequences * a.heads; task++)
+#pragma omp for schedule(static, run)
+    for (int64_t task = 0; task < tasks; task++)
       if (!failed) body(w, task / a.heads, task % a.heads);
   }
   return failed ? OUT_OF_MEMORY : OK;

@@ -56,7 +56,7 @@ def linear_cross_entropy(
         bias,
         targets.reshape(hidden.shape[0], -1),
         None if token_weights is None else token_weights.detach().float(),
-        smoothing,
+        float(smoothing),
         -1 if suppressed is None else suppressed,
         dtype,
         [training and t is not None and t.requires_grad for t in (hidden, weight, bias)],

@@ -9,6 +9,7 @@ from rcp_torch.ops import Ops
 
 PLAIN = Ops()
 
+DEVICES = {"cpp": "cpu", "triton": "cuda"}
 _DTYPES = {
     "cpp": (torch.float32, torch.bfloat16),
     "triton": (torch.float32, torch.bfloat16, torch.float16),
@@ -21,7 +22,7 @@ def suits(backend: str, *tensors: Tensor | None, rate: float = 0.0) -> bool:
     """Whether the backend's kernel should run on these, of which the first is the largest."""
     given = [tensor for tensor in tensors if tensor is not None]
     x = given[0]
-    if x.is_meta or (backend == "cpp" and not x.is_cpu):
+    if x.device.type != DEVICES[backend]:
         return False
     # With dropout the choice must not depend on the mode: checkpointing runs a layer in both.
     if not (rate or torch.is_grad_enabled()) and x.numel() < _FEWEST_WITHOUT_GRADIENT:

@@ -114,7 +114,7 @@ def _norm(
         rows(stream),
         weight.contiguous(),
         None if bias is None else bias.contiguous(),
-        eps,
+        float(eps),
         Noise(rate, seed),
         rows(out),
         None if branch is None else rows(summed),

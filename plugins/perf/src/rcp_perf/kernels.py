@@ -1,0 +1,96 @@
+"""The `[kernels]` components."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from rcp import Context, InputError, RunError, hookimpl
+
+if TYPE_CHECKING:
+    from rcp_torch.ops import Ops
+
+_OR_AUTO = 'With `[kernels] use = "auto"`, the plain ops stand in for kernels that cannot run.'
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    backend: ClassVar[str]
+    device: ClassVar[str]
+    precisions: ClassVar[tuple[str, ...]]
+
+    @hookimpl
+    def build_ops(self, device: str, precision: str, context: Context) -> Ops:
+        from rcp_torch.ops import Ops
+
+        if device == "meta":
+            return Ops()
+        if device != self.device or precision not in self.precisions:
+            raise InputError(
+                f"the {self.backend} kernels are for {' or '.join(self.precisions)} on"
+                f" {self.device}, and this run is in {precision} on {device}",
+                _OR_AUTO,
+            )
+        ops, faults = self._checked(Ops(), precision, None, context)
+        if faults:
+            raise RunError("\n".join(faults), _OR_AUTO)
+        return ops
+
+    def offer_ops(
+        self,
+        ops: Ops,
+        device: str,
+        precision: str,
+        recorded: Mapping[str, str] | None,
+        context: Context,
+    ) -> Ops:
+        """For `auto`: `ops`, overlaid with the kernels that pass their check."""
+        if device != self.device or precision not in self.precisions:
+            return ops
+        if recorded is not None and self.backend not in recorded.values():
+            return ops
+        try:
+            ops, faults = self._checked(ops, precision, recorded, context)
+        except RunError as error:
+            context.log(f"{error.cause} Running the plain ops, which are slower. {error.remedy}")
+            return ops
+        for fault in faults:
+            context.log(f"{fault} Running the plain op in its place.")
+        return ops
+
+    def _checked(
+        self, ops: Ops, precision: str, recorded: Mapping[str, str] | None, context: Context
+    ) -> tuple[Ops, list[str]]:
+        from rcp_perf.selection.verdicts import faults
+        from rcp_perf.tables import table
+
+        functions = {
+            op: function
+            for op, function in table(self.backend).items()
+            if op not in ops.replaced and (recorded is None or recorded.get(op) == self.backend)
+        }
+        failed = faults(self.backend, self.device, precision, list(functions), context.log)
+        passed = {op: function for op, function in functions.items() if op not in failed}
+        reports = [
+            f"The {self.backend} kernel for {op} fails: {why}." for op, why in failed.items()
+        ]
+        return ops.overlay(self.backend, **passed), reports
+
+
+@dataclass(frozen=True)
+class Cpp(_Kernels):
+    """Vectorised, threaded C++ kernels for a CPU, compiled at first use."""
+
+    backend: ClassVar[str] = "cpp"
+    device: ClassVar[str] = "cpu"
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "bf16")
+
+
+@dataclass(frozen=True)
+class Triton(_Kernels):
+    """Fused Triton kernels and attention without padding, for an NVIDIA GPU."""
+
+    backend: ClassVar[str] = "triton"
+    device: ClassVar[str] = "cuda"
+    precisions: ClassVar[tuple[str, ...]] = ("fp32", "bf16", "fp16")

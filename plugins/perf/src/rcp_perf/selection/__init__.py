@@ -1,0 +1,1 @@
+"""Decides which kernels a run may use, by trying each on the user's own device."""

@@ -1,0 +1,30 @@
+"""The process that runs the trials: `python -m ... BACKEND DEVICE PRECISION OP...`.
+
+A faulty kernel can crash its process or spoil its CUDA context, so the run's own must not try it.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+
+from rcp_perf.selection.trials import Trial, WrongResultError
+from rcp_perf.selection.verdicts import MARK
+from rcp_perf.tables import table
+from rcp_torch.ops import Ops
+
+
+def main(backend: str, device: str, precision: str, *ops: str) -> None:
+    """Prints each op's fault, which is empty if it has none. An exception ends the process."""
+    trial = Trial(Ops().overlay(backend, **table(backend)), device, precision)
+    for op in ops:
+        fault = ""
+        try:
+            trial.run(op)
+        except WrongResultError as error:
+            fault = str(error)
+        print(f"\n{MARK}{json.dumps({op: fault})}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

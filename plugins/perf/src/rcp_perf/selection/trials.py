@@ -1,0 +1,168 @@
+"""Compares one kernel with the plain op in float64: results, gradients and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rcp_perf.ops.inputs import PLAIN
+from rcp_torch.ops import Ops
+from rcp_torch.packing import Packing
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# As a share of the largest element: several roundings, and far less than a wrong term gives.
+_TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
+# Several tiles each way, and a whole number of none.
+_ROWS, _WIDTH, _RATE = 141, 208, 0.25
+
+
+class WrongResultError(Exception):
+    """A kernel ran, and its answer is not the plain op's."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    ops: Ops
+    device: str
+    precision: str
+
+    def run(self, op: str) -> None:
+        """Raises `WrongResultError`, or whatever the kernel raises. Reseeds torch."""
+        torch.manual_seed(0)
+        getattr(self, f"_{op}")()
+
+    def _narrow(self, *shape: int) -> Tensor:
+        return self._wide(*shape).to(_DTYPES[self.precision])
+
+    def _wide(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device)
+
+    def _mask(self) -> Tensor:
+        """The factors of the first dropout in `_compare`."""
+        torch.manual_seed(1)
+        return self.ops.dropout(torch.ones(_ROWS, _WIDTH, device=self.device), _RATE)
+
+    def _call(self, kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        torch.manual_seed(1)
+        kind, dtype = inputs[0].device.type, _DTYPES[self.precision]
+        with torch.autocast(kind, dtype, enabled=self.precision != "fp32"):
+            return kernel(*inputs)
+
+    def _compare(
+        self, kernel: Callable[..., Any], plain: Callable[..., Any], *inputs: Tensor
+    ) -> None:
+        got = _with_gradients(lambda *x: self._call(kernel, x), inputs)
+        wanted = _with_gradients(plain, [x.double() for x in inputs])
+        for actual, expected in zip(got, wanted, strict=True):
+            self._expect(actual, expected)
+
+    def _expect(self, actual: Tensor, expected: Tensor) -> None:
+        if actual.shape != expected.shape:
+            raise WrongResultError(f"a result has the shape {list(actual.shape)}")
+        error = float((actual - expected).abs().max() / expected.abs().max())
+        if not error <= _TOLERANCES[self.precision]:
+            raise WrongResultError(f"it differs from the plain op by {error:.2g} of the result")
+
+    def _same(self, op: str, inputs: Sequence[Tensor], *settings: Any) -> None:
+        kernel, plain = getattr(self.ops, op), getattr(PLAIN, op)
+        self._compare(lambda *x: kernel(*x, *settings), lambda *x: plain(*x, *settings), *inputs)
+
+    def _dropout(self) -> None:
+        mask = self._mask()
+        again = self.ops.dropout(torch.ones_like(mask), _RATE)
+        dropped, twice = (mask == 0).float().mean(), (mask + again == 0).float().mean()
+        if max(abs(dropped - _RATE), abs(twice - _RATE**2), abs(mask.mean() - 1)) > 0.02:
+            raise WrongResultError("its masks do not have the rate that was asked for")
+        x = self._narrow(_ROWS, _WIDTH)
+        self._compare(lambda x: self.ops.dropout(x, _RATE), lambda x: x * mask, x)
+
+    def _layer_norm(self) -> None:
+        affine = self._wide(_WIDTH), self._wide(_WIDTH)
+        self._same("layer_norm", [self._wide(_ROWS, _WIDTH) + 1, *affine], 1e-5)
+
+    def _rms_norm(self) -> None:
+        self._same("rms_norm", [self._wide(_ROWS, _WIDTH) + 1, self._wide(_WIDTH)], 1e-5)
+
+    def _add_norm(self, op: str, *affine: Tensor) -> None:
+        inputs = [self._narrow(_ROWS, _WIDTH), self._wide(_ROWS, _WIDTH) + 1, *affine]
+        self._same(op, inputs, 1e-5, 0.0)
+        mask = self._mask()
+        self._compare(
+            lambda *x: getattr(self.ops, op)(*x, 1e-5, _RATE),
+            lambda branch, *x: getattr(PLAIN, op)(branch * mask, *x, 1e-5, 0.0),
+            *inputs,
+        )
+
+    def _add_layer_norm(self) -> None:
+        self._add_norm("add_layer_norm", self._wide(_WIDTH), self._wide(_WIDTH))
+
+    def _add_rms_norm(self) -> None:
+        self._add_norm("add_rms_norm", self._wide(_WIDTH))
+
+    def _bias_activation(self) -> None:
+        inputs, mask = [self._narrow(_ROWS, _WIDTH), self._wide(_WIDTH)], self._mask()
+
+        def plain(x: Tensor, bias: Tensor, activation: str) -> Tensor:
+            return PLAIN.bias_activation(x, bias, activation, 0.0) * mask
+
+        for name in ("relu", "gelu"):
+            self._same("bias_activation", inputs, name, 0.0)
+            kernel = partial(self.ops.bias_activation, activation=name, rate=_RATE)
+            self._compare(kernel, partial(plain, activation=name), *inputs)
+
+    def _swiglu(self) -> None:
+        self._same("swiglu", self._narrow(_ROWS, 2 * _WIDTH).chunk(2, -1))
+
+    def _rotary(self) -> None:
+        angle = self._wide(_ROWS, 32)
+        self._same("rotary", [self._narrow(2, _ROWS, 3, 64)], angle.cos(), angle.sin())
+
+    def _attention(self) -> None:
+        queries, keys = (self._packing(lengths) for lengths in ([5, 70, 1, 33], [40, 9, 3, 66]))
+        own = self._narrow(queries.tokens, 3, 2, 64).unbind(1)
+        other = self._narrow(keys.tokens, 2, 2, 64).unbind(1)
+        self._same("attention", own, queries, queries, True)
+        self._same("attention", [own[0], *other], queries, keys)
+
+        # The mask is the kernel's own affair. With values of one, a result is the sum of a row's
+        # weights, and the values' gradient adds up to the same only if both passes share a mask.
+        ones = torch.ones_like(other[1], requires_grad=True)
+        sums = self._call(
+            lambda *x: self.ops.attention(*x, queries, keys, False, _RATE),
+            [own[0], other[0], ones],
+        )
+        (grad,) = torch.autograd.grad(sums, ones, torch.ones_like(sums))
+        sums = sums.detach().float()
+        self._expect(keys.pad(grad.float()).sum(1), queries.pad(sums).sum(1))
+        if not (abs(sums.mean() - 1) < 0.1 and sums.std() > 0.05):
+            raise WrongResultError("its dropout does not have the rate that was asked for")
+
+    def _packing(self, lengths: list[int]) -> Packing:
+        return Packing(*(part.to(self.device) for part in vars(Packing.of(lengths)).values()))
+
+    def _linear_cross_entropy(self) -> None:
+        vocabulary = 4517
+        inputs = [self._narrow(19, 32), self._narrow(vocabulary, 32).float() / 4]
+        targets = torch.randint(1, vocabulary, (19, 2), device=self.device)
+        self._same("linear_cross_entropy", inputs, targets[:, 0])
+        weights = torch.rand(19, device=self.device)
+
+        def loss(ops: Ops, hidden: Tensor, weight: Tensor, bias: Tensor) -> Any:
+            return ops.linear_cross_entropy(hidden, weight, targets, bias, weights, 0.1, 0)
+
+        bias = self._wide(vocabulary)
+        self._compare(partial(loss, self.ops), partial(loss, PLAIN), *inputs, bias)
+
+
+def _with_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results = function(*leaves)
+    results = results if isinstance(results, tuple) else (results,)
+    outputs, generator = [y for y in results if y.requires_grad], torch.Generator().manual_seed(2)
+    slopes = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
+    return [y.detach() for y in (*results, *torch.autograd.grad(outputs, leaves, slopes))]
