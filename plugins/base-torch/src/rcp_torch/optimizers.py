@@ -105,3 +105,18 @@ class Sgd(OptimizerSettings):
 
         groups = self.groups(parameters)
         return torch.optim.SGD(groups, self.lr, self.momentum, nesterov=self.nesterov, fused=True)
+
+
+@dataclass(frozen=True)
+class Dummy(OptimizerSettings):
+    """Changes nothing, for timing or checking the rest of a recipe."""
+
+    @rcp.hookimpl
+    def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
+        import torch
+
+        class Idle(torch.optim.Optimizer):
+            def step(self, closure: Any = None) -> Any:
+                return None
+
+        return Idle(self.groups(parameters), {"lr": self.lr})

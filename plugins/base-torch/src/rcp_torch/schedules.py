@@ -1,4 +1,4 @@
-"""The `[schedule]` components. Warm-up is linear, and the first update of one has rate 0."""
+"""The usual `[schedule]` components. The first update of a warm-up has rate 0."""
 
 from __future__ import annotations
 
@@ -62,6 +62,15 @@ class WarmupSettings:
         return fraction * self.length(progress) if fraction else self.warmup_steps
 
 
+def floor_factor(min_lr: float, progress: rcp.Progress) -> float:
+    """The setting `min_lr` as a share of the peak."""
+    if min_lr > progress.peak_lr:
+        raise rcp.SettingError(
+            "min_lr", f"{min_lr:g} is above the peak, {progress.peak_lr:g}", "Raise optimizer.lr."
+        )
+    return min_lr and min_lr / progress.peak_lr
+
+
 @dataclass(frozen=True)
 class Constant(WarmupSettings):
     """Warm up, then hold the peak."""
@@ -78,32 +87,30 @@ class _Decay(WarmupSettings):
     """The decay starts no earlier than this share of the stage."""
     final_factor: float = 0.0
     """The share of the peak that is left at the end."""
+    min_lr: float = 0.0
+    """Instead: the rate at the end, whatever the peak."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         rcp.require_range(self, "hold_fraction", "final_factor", at_least=0, at_most=1)
+        rcp.require_range(self, "min_lr", at_least=0)
+        if self.min_lr and self.final_factor:
+            raise rcp.SettingError("min_lr", "does not go with final_factor", "Set one to 0.")
 
     def shape(self, done: float) -> float:
         raise NotImplementedError
 
     @rcp.hookimpl
     def schedule(self, progress: rcp.Progress) -> float:
-        position, warmup, end = (
-            self.position(progress),
-            self.warmup(progress),
-            self.length(progress),
-        )
+        position, warmup = self.position(progress), self.warmup(progress)
+        end, final = self.length(progress), self.final_factor or floor_factor(self.min_lr, progress)
         if position < warmup:
             return position / warmup
+        if position >= end:
+            return final
         start = max(warmup, self.hold_fraction * end)
-        done = (
-            1.0
-            if position >= end
-            else 0.0
-            if position <= start
-            else (position - start) / (end - start)
-        )
-        return self.final_factor + (1 - self.final_factor) * self.shape(done)
+        done = (position - start) / (end - start) if position > start else 0.0
+        return final + (1 - final) * self.shape(done)
 
 
 @dataclass(frozen=True)
@@ -120,3 +127,32 @@ class Cosine(_Decay):
 
     def shape(self, done: float) -> float:
         return (1 + math.cos(math.pi * done)) / 2
+
+
+@dataclass(frozen=True)
+class Exp(WarmupSettings):
+    """Warm up along a parabola, then fall exponentially, with no end."""
+
+    decay_rate: float = 0.99
+    """The share of the rate that is left after each period."""
+    decay_step: rcp.Steps = 1000
+    """Updates in a period."""
+    decay_seconds: rcp.Seconds | None = None
+    """The period of a schedule by time."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rcp.require_range(self, "decay_rate", at_least=0, at_most=1)
+        rcp.require_range(self, "decay_step", "decay_seconds", above=0)
+        if (self.by == "time") != (self.decay_seconds is not None):
+            raise rcp.SettingError(
+                "decay_seconds", 'goes together with by = "time"', "Set both or neither."
+            )
+
+    @rcp.hookimpl
+    def schedule(self, progress: rcp.Progress) -> float:
+        position, warmup = self.position(progress), self.warmup(progress)
+        if position < warmup:
+            return (position / warmup) ** 2
+        periods = (position - warmup) / (self.decay_seconds or self.decay_step)
+        return math.pow(self.decay_rate, periods)
