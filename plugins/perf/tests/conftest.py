@@ -30,7 +30,8 @@ def device(backend):
 
 @pytest.fixture
 def cpp():
-    return Ops().overlay("cpp", **(tables.fused_table("cpp") | tables.table("cpp")))
+    """Every C++ kernel, including those that are not worth using on this processor."""
+    return Ops().overlay("cpp", **tables.fused_table("cpp") | tables.CPP_ONLY)
 
 
 @pytest.fixture

@@ -32,6 +32,16 @@ def launched():
         yield ops
 
 
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def agree(kernel, reference, inputs, tolerance=1e-5):
     """Results and gradients must be within `tolerance` of the reference's largest element."""
     narrow = [x.detach().requires_grad_() for x in inputs]

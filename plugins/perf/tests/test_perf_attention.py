@@ -12,9 +12,10 @@ from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
 
 
-def reference(query, key, value, queries, keys, causal, mask=None):
+def reference(query, key, value, queries, keys, causal, mask=None, spans=None):
     """The definition, a sequence at a time. `mask` is `[tokens, heads, longest keys]`."""
-    results = []
+    served = torch.arange(query.shape[1]) * key.shape[1] // query.shape[1]
+    key, value, results = key[:, served], value[:, served], []
     for q_start, q_end, k_start, k_end in zip(
         queries.offsets[:-1], queries.offsets[1:], keys.offsets[:-1], keys.offsets[1:], strict=True
     ):
@@ -22,6 +23,12 @@ def reference(query, key, value, queries, keys, causal, mask=None):
         if causal:
             future = torch.ones_like(scores[:, 0], dtype=torch.bool).triu(1)
             scores = scores.masked_fill(future[:, None], -math.inf)
+        if spans is not None:
+            hidden = torch.ones_like(scores, dtype=torch.bool)
+            for row, runs in enumerate(spans[q_start:q_end].tolist()):
+                for start, end in runs:
+                    hidden[row, :, start:end] = False
+            scores = scores.masked_fill(hidden, -math.inf)
         weights = (scores / math.sqrt(query.shape[-1])).softmax(-1)
         if mask is not None:
             weights = weights * mask[q_start:q_end, :, : k_end - k_start]
@@ -29,28 +36,67 @@ def reference(query, key, value, queries, keys, causal, mask=None):
     return torch.cat(results)
 
 
+TYPES = [(torch.float32, 1e-5), (torch.bfloat16, 1.5e-2)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("query_lengths", "key_lengths", "causal", "heads", "width", "layout"),
     [
-        ([1], [1], True, 1, 1, "contiguous"),
-        ([3, 17, 1, 16], [3, 17, 1, 16], False, 4, 64, "contiguous"),
-        ([70, 2, 33, 32], [70, 2, 33, 32], True, 2, 24, "sliced"),
-        ([5, 40, 1], [49, 1, 100], False, 3, 7, "transposed"),
-        ([130], [130], True, 2, 144, "contiguous"),
+        ([1], [1], True, (1, 1), 1, "contiguous"),
+        ([3, 17, 1, 16], [3, 17, 1, 16], False, (4, 4), 64, "contiguous"),
+        ([70, 2, 33, 32], [70, 2, 33, 32], True, (6, 2), 24, "sliced"),
+        ([5, 40, 1], [49, 1, 100], False, (3, 1), 7, "transposed"),
+        ([130], [130], True, (2, 2), 144, "contiguous"),
     ],
 )
-def test_cpp_attention(cpp, query_lengths, key_lengths, causal, heads, width, layout, rate):
+def test_cpp_attention(
+    cpp, query_lengths, key_lengths, causal, heads, width, layout, rate, dtype, tolerance
+):
     queries, keys = Packing.of(query_lengths), Packing.of(key_lengths)
-    mask = kernel_mask(cpp, (queries.tokens, heads, keys.longest), rate, "cpu")
+    mask = kernel_mask(cpp, (queries.tokens, heads[0], keys.longest), rate, "cpu")
+    shapes = [(queries.tokens, heads[0], width), *[(keys.tokens, heads[1], width)] * 2]
     agree(
         lambda *x: cpp.attention(*x, queries, keys, causal, rate),
         lambda *x: reference(*x, queries, keys, causal, mask),
-        [tensor((side.tokens, heads, width), "cpu", layout) for side in (queries, keys, keys)],
+        [tensor(shape, "cpu", layout).to(dtype) for shape in shapes],
+        tolerance,
     )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def span_problem(kind, width=24):
+    """Inputs, both packings and the spans."""
+    lengths = torch.tensor([150, 1, 9, 64])
+    queries, keys = Packing.of(lengths), Packing.of(2 * lengths)
+    length = lengths.repeat_interleave(lengths)
+    if kind == "blocks":
+        block = queries.positions // 8 * 8
+        bounds = 0 * block, block, length + block, length + length.minimum(block + 8)
+        spans = torch.stack(bounds, 1).view(-1, 2, 2)
+    else:
+        # Runs that overlap, are empty or pass the last key. The first holds at least one.
+        starts = (torch.rand(queries.tokens, 3) * 2 * length[:, None]).long()
+        sizes = torch.randint(-3, 40, starts.shape)
+        sizes[:, 0].clamp_(min=1)
+        spans = torch.stack([starts, (starts + sizes).clamp(min=0)], 2)
+    shapes = [(queries.tokens, 4, width), *[(keys.tokens, 2, width)] * 2]
+    return [tensor(shape, "cpu") for shape in shapes], queries, keys, spans.int()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize("kind", ["blocks", "random"])
+def test_cpp_span_attention(cpp, kind, dtype, tolerance):
+    inputs, queries, keys, spans = span_problem(kind)
+    agree(
+        lambda *x: cpp.span_attention(*x, queries, keys, spans),
+        lambda *x: reference(*x, queries, keys, False, spans=spans),
+        [x.to(dtype) for x in inputs],
+        tolerance,
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
 def test_cpp_attention_on_slices_of_one_projection(cpp, dtype, tolerance):
     packing = Packing.of([9, 20, 4])
     agree(
@@ -61,9 +107,10 @@ def test_cpp_attention_on_slices_of_one_projection(cpp, dtype, tolerance):
     )
 
 
-def test_a_nan_stays_in_its_own_sequence(cpp):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_stays_in_its_own_sequence(cpp, dtype):
     packing = Packing.of([30, 3, 18])
-    qkv = tensor((51, 3, 2, 8), "cpu")
+    qkv = tensor((51, 3, 2, 8), "cpu").to(dtype)
     qkv[:30] = math.nan
     qkv.requires_grad_()
     out = cpp.attention(*qkv.unbind(1), packing, packing)

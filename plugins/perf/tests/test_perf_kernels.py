@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from perf_harness import agree, kernel_mask, launched, tensor
+from perf_harness import agree, kernel_mask, launched, tensor, threads
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -349,13 +349,10 @@ def test_rows_wider_than_a_tile(ops, device, width):
 @pytest.mark.parametrize("name", OPS[:-1])
 def test_cpp_results_do_not_depend_on_the_threads(cpp, name):
     run, inputs = calls("cpu", rows=1500, rate=0.1)[name]
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 3):
-            torch.set_num_threads(threads)
+    results = []
+    for count in (1, 3):
+        with threads(count):
             results.append(gradients(lambda *x: run(cpp, *x), inputs))
-    finally:
-        torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 

@@ -21,6 +21,9 @@ class Backend(Protocol):
     def parts(self, x: Tensor) -> int:
         """Into how many parts a sum over the rows of `x` is split."""
 
+    def product(self, left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+        """Set `out` to a product, or add one to it. The factors share a type, and lie any way."""
+
     def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None: ...
 
     def norm_forward(
@@ -92,6 +95,16 @@ class Backend(Protocol):
 
         `targets` and `nll` are contiguous `[rows, k]`. `suppressed` is -1 for none.
         """
+
+
+def torch_product(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+    """`Backend.product` by torch's libraries."""
+    if left.dtype == out.dtype:
+        out.addmm_(left, right, beta=accumulate)
+    elif accumulate:
+        out += left @ right
+    else:
+        out.copy_(left @ right)
 
 
 @functools.cache

@@ -11,8 +11,10 @@ import torch
 
 from rcp import RunError
 from rcp_perf import varlen
-from rcp_perf.cpp.attention import attention
+from rcp_perf.cpp.attention import attention, span_attention
 from rcp_perf.cpp.build import library, library_file
+from rcp_perf.cpp.linear import linear
+from rcp_perf.cpp.product import is_faster
 from rcp_perf.ops import activation, cross_entropy, dropout, norm, rotary, swiglu
 
 Table = dict[str, Callable[..., Any]]
@@ -28,6 +30,7 @@ _FUSED: Table = {
     "rotary": rotary.rotary,
     "linear_cross_entropy": cross_entropy.linear_cross_entropy,
 }
+CPP_ONLY: Table = {"linear": linear, "attention": attention, "span_attention": span_attention}
 
 
 def fused_table(backend: str) -> Table:
@@ -38,9 +41,12 @@ def table(backend: str) -> Table:
     """The functions that are worth using."""
     functions = fused_table(backend)
     if backend == "cpp":
+        functions |= CPP_ONLY
         # With nothing to fuse, torch's own kernel is as fast and costs less to call.
         del functions["layer_norm"]
-        return {**functions, "attention": attention}
+        if not is_faster():
+            del functions["linear"]
+        return functions
     return {**functions, "attention": varlen.attention}
 
 

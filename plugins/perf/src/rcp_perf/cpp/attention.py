@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rcp_perf.cpp import binding
 from rcp_perf.noise import Noise, draw_seed
-from rcp_perf.ops.inputs import PLAIN, blank, rows, suits
+from rcp_perf.ops.inputs import PLAIN, blank, product_dtype, rows, suits
 from rcp_perf.ops.registered import Registered
 from rcp_torch.packing import Packing
 
@@ -23,22 +23,48 @@ def attention(
     causal: bool = False,
     rate: float = 0.0,
 ) -> Tensor:
-    fits = (
-        suits("cpp", query, key, value, rate=rate)
-        and query.dim() == 3
+    if not _suits(query, key, value, queries, keys, rate):
+        return PLAIN.attention(query, key, value, queries, keys, causal, rate)
+    return _apply(query, key, value, queries, keys, None, causal, rate)
+
+
+def span_attention(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, spans: Tensor
+) -> Tensor:
+    fits = spans.dim() == 3 and spans.shape[::2] == (queries.tokens, 2) and spans.shape[1] > 0
+    if not (fits and _suits(query, key, value, queries, keys, 0.0)):
+        return PLAIN.span_attention(query, key, value, queries, keys, spans)
+    return _apply(query, key, value, queries, keys, spans.to(torch.int32).contiguous(), False, 0.0)
+
+
+def _suits(
+    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, rate: float
+) -> bool:
+    return (
+        suits("cpp", key, query, value, rate=rate)
+        and product_dtype(query) != torch.float16
+        and query.dim() == key.dim() == 3
         and query.shape[0] == queries.tokens
-        and key.shape == value.shape == (keys.tokens, *query.shape[1:])
+        and key.shape == value.shape == (keys.tokens, key.shape[1], query.shape[2])
+        and query.shape[1] % key.shape[1] == 0
         and queries.rows == keys.rows
     )
-    if not fits:
-        return PLAIN.attention(query, key, value, queries, keys, causal, rate)
-    if torch.is_autocast_enabled("cpu"):
-        query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
-        if query.dtype == torch.float16:
-            return PLAIN.attention(query, key, value, queries, keys, causal, rate)
+
+
+def _apply(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Packing,
+    keys: Packing,
+    spans: Tensor | None,
+    causal: bool,
+    rate: float,
+) -> Tensor:
+    inputs = (x.to(product_dtype(x)) for x in (query, key, value))
     seed = draw_seed(rate, query.device)
     out: Tensor = _packed_attention(
-        query, key, value, queries.offsets, keys.offsets, seed, causal, rate
+        *inputs, queries.offsets, keys.offsets, spans, seed, causal, rate
     )
     return out
 
@@ -47,6 +73,7 @@ def _call(
     function: str,
     inputs: tuple[Tensor, Tensor, Tensor],
     offsets: tuple[Tensor, Tensor],
+    spans: Tensor | None,
     causal: bool,
     noise: Noise,
     *others: Tensor,
@@ -56,10 +83,13 @@ def _call(
     starts = [x.to(torch.int32).contiguous() for x in offsets]
     problem = binding.Attention(
         len(starts[0]) - 1,
-        *inputs[0].shape[1:],
+        inputs[0].shape[1],
+        *inputs[1].shape[1:],
         int(starts[1].diff().max()),
         causal,
+        0 if spans is None else spans.shape[1],
         *map(binding.address, starts),
+        None if spans is None else binding.address(spans),
         *map(binding.matrix, matrices),
         binding.dropout(noise),
     )
@@ -73,12 +103,13 @@ def _packed_attention(
     value: Tensor,
     query_offsets: Tensor,
     key_offsets: Tensor,
+    spans: Tensor | None,
     seed: Tensor | None,
     causal: bool,
     rate: float,
 ) -> Tensor:
     out, offsets = blank(query), (query_offsets, key_offsets)
-    _call("attention_forward", (query, key, value), offsets, causal, Noise(rate, seed), out)
+    _call("attention_forward", (query, key, value), offsets, spans, causal, Noise(rate, seed), out)
     return out
 
 
@@ -90,13 +121,14 @@ def _packed_attention_backward(
     value: Tensor,
     query_offsets: Tensor,
     key_offsets: Tensor,
+    spans: Tensor | None,
     seed: Tensor | None,
     causal: bool,
     rate: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     inputs, offsets = (query, key, value), (query_offsets, key_offsets)
     grads = blank(query), blank(key), blank(value)
-    _call("attention_backward", inputs, offsets, causal, Noise(rate, seed), grad, *grads)
+    _call("attention_backward", inputs, offsets, spans, causal, Noise(rate, seed), grad, *grads)
     return grads
 
 
@@ -107,7 +139,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grads = _packed_attention_backward(grad, *ctx.saved_tensors, ctx.causal, ctx.rate)
-    return *grads, None, None, None, None, None
+    return *grads, None, None, None, None, None, None
 
 
 _packed_attention.set_outputs(lambda query, *_: blank(query))

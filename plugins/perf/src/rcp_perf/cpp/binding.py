@@ -22,10 +22,19 @@ class Dropout(ctypes.Structure):
 
 class Attention(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("sequences", "heads", "width", "longest_keys", "causal")),
-        *((name, c_void_p) for name in ("query_offsets", "key_offsets")),
+        *((name, c_int64) for name in ("sequences", "heads", "key_heads", "width")),
+        *((name, c_int64) for name in ("longest_keys", "causal", "runs")),
+        *((name, c_void_p) for name in ("query_offsets", "key_offsets", "spans")),
         *((name, Matrix) for name in ("query", "key", "value")),
         ("drop", Dropout),
+    )
+
+
+class Product(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("rows", "columns", "depth")),
+        *((name, Matrix) for name in ("left", "right", "bias", "out")),
+        *((name, c_int64) for name in ("left_by_depth", "right_by_depth", "accumulate")),
     )
 
 

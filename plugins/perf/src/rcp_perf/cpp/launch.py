@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from rcp_perf.backend import torch_product
 from rcp_perf.cpp.binding import address, call
+from rcp_perf.cpp.product import is_faster, multiply
 from rcp_perf.noise import Noise
 
 
 def parts(x: Tensor) -> int:
     # Enough for many threads, and few enough that adding them up costs nothing.
     return min(64, (len(x) + 31) // 32)
+
+
+def product(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+    if is_faster():
+        multiply(left, right, out, left.dtype, accumulate=accumulate)
+    else:
+        torch_product(left, right, out, accumulate)
 
 
 def dropout(x: Tensor, noise: Noise, out: Tensor) -> None:

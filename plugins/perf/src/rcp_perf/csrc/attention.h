@@ -1,67 +1,25 @@
-// Attention between packed sequences. One thread takes one head of one sequence, a block of queries
-// at a time. The backward pass computes the softmax again, so nothing but the inputs is stored.
+// Attention between packed sequences. One thread takes one key head of one sequence, a block of
+// queries at a time. The backward pass computes the softmax again, so only the inputs are stored.
 #pragma once
 
-#include "dropout.h"
-#include "product.h"
+#include <initializer_list>
+
+#include "attention_rows.h"
+#include "tile.h"
 
 constexpr int64_t QUERY_BLOCK = 32;
 
-// A row of `query`, `key` or `value` holds all heads of one token.
-struct Attention {
-  int64_t sequences, heads, width, longest_keys, causal;
-  const int32_t *query_offsets, *key_offsets;
-  Matrix query, key, value;
-  Dropout drop;
-};
-
-// Moves one head's rows between the packed tensors and fp32 blocks padded to whole vectors.
-struct Head {
-  int64_t column, width;
-
-  void gather(Matrix from, int64_t start, int64_t rows, Block to, float scale = 1) const {
-    for (int64_t i = 0; i < rows; i++)
-      along(width, EACH(c, n) { store(to[i] + c, from.get(start + i, column + c, n) * scale); });
-  }
-
-  void scatter(Block from, int64_t rows, Matrix to, int64_t start, float scale = 1) const {
-    for (int64_t i = 0; i < rows; i++)
-      along(width, EACH(c, n) { to.put(start + i, column + c, n, load(from[i] + c) * scale); });
-  }
-
-  void transpose(Block from, int64_t rows, Block to) const {
-    for (int64_t i = 0; i < rows; i += LANES)
-      for (int64_t c = 0; c < width; c++) {
-        Floats v;
-#pragma GCC unroll 16
-        for (int lane = 0; lane < LANES; lane++) v[lane] = from[i + lane][c];
-        store(to[c] + i, v);
-      }
-  }
-};
-
-// Turns the first `visible` scores into their softmax, and the rest up to `keys` into zeros.
-INLINE void softmax(float* scores, int64_t visible, int64_t keys) {
-  Floats peaks = splat(-INF), sum{};
-  along(visible, EACH(c, n) { peaks = larger(peaks, first(load(scores + c), n, -INF)); });
-  float peak = largest(peaks);
-  along(visible, EACH(c, n) {
-    Floats e = exp_negative(first(load(scores + c) - peak, n, -INF));
-    store(scores + c, e);
-    sum += e;
-  });
-  float scale = 1 / total(sum);
-  for (int64_t c = 0; c < keys; c += LANES)
-    store(scores + c, c < visible ? load(scores + c) * scale : Floats{});
-}
-
+// A name ending in `_turned` is packed [words of the width, keys], `_rows` is [queries, words], and
+// `_down` is [words of keys or queries, columns]. The others are fp32.
 struct Workspace {
-  Block k, v, k_turned, v_turned, grad_k, grad_v, q, grad_out, result, p, grad_p;
+  Block k_turned, v_turned, k_down, v_down, grad_k, grad_v;
+  Block narrow_rows, narrow_down, wide, result, p, grad_p;
+  Range* ranges;
   int64_t floats = 0;
 
   // With a null `memory`, this only counts the floats.
   Workspace(const Attention& a, float* memory) {
-    int64_t keys = round_up(a.longest_keys, LANES), width = round_up(a.width, LANES);
+    int64_t keys = round_up(a.longest_keys, GRAIN), width = round_up(a.width, LANES);
     // With a power of two as their stride, the rows of a block would all fall in one cache set.
     int64_t long_stride = keys | LANES;
     auto take = [&](int64_t rows, int64_t stride) {
@@ -69,19 +27,142 @@ struct Workspace {
       floats += rows * stride;
       return block;
     };
-    k = take(keys, width), v = take(keys, width);
-    grad_k = take(keys, width), grad_v = take(keys, width);
     k_turned = take(width, long_stride), v_turned = take(width, long_stride);
-    q = take(QUERY_BLOCK, width), grad_out = take(QUERY_BLOCK, width);
-    result = take(QUERY_BLOCK, width);
+    k_down = v_down = take(keys, width);  // each pass needs one of the two
+    grad_k = take(keys, width), grad_v = take(keys, width);
+    narrow_rows = take(QUERY_BLOCK, width), narrow_down = take(QUERY_BLOCK, width);
+    result = take(QUERY_BLOCK, width), wide = take(QUERY_BLOCK, long_stride);
     p = take(QUERY_BLOCK, long_stride), grad_p = take(QUERY_BLOCK, long_stride);
+    ranges = (Range*)take(keys / GRAIN, sizeof(Range) / 4).data;
+  }
+};
+
+// One key head of one sequence.
+template <bool PAIRS>
+struct Head {
+  using Packed = Pack<PAIRS>;
+
+  const Attention& a;
+  const Workspace& w;
+  const int64_t head, start, queries, key_start, keys;
+  const float scale = 1 / __builtin_sqrtf(a.width);
+  Sight sight{a, start, keys, w.ranges};
+
+  Head(const Attention& a, const Workspace& w, int64_t sequence, int64_t head)
+      : a(a), w(w), head(head),
+        start(a.query_offsets[sequence]), queries(a.query_offsets[sequence + 1] - start),
+        key_start(a.key_offsets[sequence]), keys(a.key_offsets[sequence + 1] - key_start) {}
+
+  Matrix of_keys(Matrix all) const { return all.from(key_start, head * a.width); }
+
+  // Calls `body(first query, rows, query head)`, with `sight` set for those queries.
+  template <class Body>
+  INLINE void each_block(Body body) {
+    const int64_t group = a.heads / a.key_heads;
+    for (int64_t done = 0; done < queries; done += QUERY_BLOCK) {
+      const int64_t rows = least(QUERY_BLOCK, queries - done);
+      sight.cover(done, rows);
+      for (int64_t h = head * group; h < (head + 1) * group; h++) body(done, rows, h);
+    }
+  }
+
+  // scores = x turned, for `x` of [rows, width].
+  void against_keys(Matrix x, int64_t rows, Block turned, Block scores) const {
+    Packed::along_rows(x, rows, a.width, w.narrow_rows);
+    for (Range r : sight)
+      small_product<PAIRS>(Left::rows(w.narrow_rows), turned.from(0, r.start),
+                           scores.from(0, r.start), rows, r.size(), Packed::words(a.width), false);
+  }
+
+  // result = weights down.
+  void over_keys(Block weights, int64_t rows, Block down) const {
+    if (!sight.count) memset(w.result.data, 0, 4 * rows * w.result.stride);
+    for (const Range& r : sight) {
+      Packed::along_rows(weights.from(0, r.start).matrix(), rows, r.size(), w.wide);
+      small_product<PAIRS>(Left::rows(w.wide), down.from(r.start / Packed::PER_WORD, 0), w.result,
+                           rows, a.width, Packed::words(r.size()), &r != sight.begin());
+    }
+  }
+
+  // sums += transposed(weights) x, for `x` of [rows, width].
+  void over_queries(Block weights, int64_t rows, Matrix x, Block sums) const {
+    Packed::down_columns(x, a.width, rows, w.narrow_down);
+    for (Range r : sight) {
+      Packed::down_columns(weights.from(0, r.start).matrix(), r.size(), rows, w.wide);
+      small_product<PAIRS>(Left::columns(w.wide), w.narrow_down, sums.from(r.start, 0), r.size(),
+                           a.width, Packed::words(rows), true);
+    }
+  }
+
+  INLINE void write(const float* from, Matrix to, int64_t row, float factor) const {
+    along(a.width, EACH(c, n) { to.put(row, c, n, load(from + c) * factor); });
+  }
+
+  void forward(Matrix out) {
+    Packed::turned(of_keys(a.key), keys, a.width, w.k_turned);
+    Packed::down_columns(of_keys(a.value), a.width, keys, w.v_down);
+    each_block([&](int64_t done, int64_t rows, int64_t h) {
+      against_keys(a.query.from(start + done, h * a.width), rows, w.k_turned, w.p);
+      float shares[QUERY_BLOCK];
+      for (int64_t i = 0; i < rows; i++) {
+        float* p = w.p[i];
+        shares[i] = sight.exponentials(done + i, p, scale);
+        if (!a.drop.seed) continue;
+        RowMask mask(a.drop, (start + done + i) * a.heads + h);
+        sight.each(EACH_KEY(c) { store(p + c, mask.apply(load(p + c), c)); });
+      }
+      over_keys(w.p, rows, w.v_down);
+      const Matrix to = out.from(start + done, h * a.width);
+      for (int64_t i = 0; i < rows; i++) write(w.result[i], to, i, shares[i]);
+    });
+  }
+
+  void backward(Matrix grad_out, Matrix grad_query, Matrix grad_key, Matrix grad_value) {
+    Packed::turned(of_keys(a.key), keys, a.width, w.k_turned);
+    Packed::turned(of_keys(a.value), keys, a.width, w.v_turned);
+    Packed::down_columns(of_keys(a.key), a.width, keys, w.k_down);
+    for (Block sums : {w.grad_k, w.grad_v}) memset(sums.data, 0, 4 * round_up(keys, 8) * sums.stride);
+    each_block([&](int64_t done, int64_t rows, int64_t h) {
+      const Matrix query = a.query.from(start + done, h * a.width);
+      const Matrix slope = grad_out.from(start + done, h * a.width);
+      against_keys(query, rows, w.k_turned, w.p);
+      against_keys(slope, rows, w.v_turned, w.grad_p);
+      for (int64_t i = 0; i < rows; i++) {
+        float *p = w.p[i], *grad = w.grad_p[i];
+        const float share = sight.exponentials(done + i, p, scale);
+        RowMask mask(a.drop, (start + done + i) * a.heads + h);
+        Floats sum{};
+        sight.each(EACH_KEY(c) {
+          Floats weighted = mask.apply(load(p + c) * share, c) * load(grad + c);
+          store(grad + c, weighted);
+          sum += weighted;
+        });
+        const float mean = total(sum);
+        // `grad` becomes the scores' gradient, and `p` the weights that the forward pass used.
+        sight.each(EACH_KEY(c) {
+          Floats weight = load(p + c) * share;
+          store(grad + c, load(grad + c) - weight * mean);
+          store(p + c, mask.apply(weight, c));
+        });
+      }
+      over_queries(w.p, rows, slope, w.grad_v);
+      over_queries(w.grad_p, rows, query, w.grad_k);
+      over_keys(w.grad_p, rows, w.k_down);
+      const Matrix to = grad_query.from(start + done, h * a.width);
+      for (int64_t i = 0; i < rows; i++) write(w.result[i], to, i, scale);
+    });
+    for (int64_t i = 0; i < keys; i++) {
+      write(w.grad_k[i], of_keys(grad_key), i, scale);
+      write(w.grad_v[i], of_keys(grad_value), i, 1);
+    }
   }
 };
 
 template <class Body>
 INLINE Status each_head(int64_t threads, const Attention& a, Body body) {
   // Dealing out small runs of tasks evens out the threads' work when lengths are sorted.
-  const int64_t tasks = a.sequences * a.heads, run = 1 + tasks / (16 * threads);
+  const int64_t tasks = a.sequences * a.key_heads, run = 1 + tasks / (16 * threads);
+  const bool narrow = a.query.is_bf16 && a.key.is_bf16 && a.value.is_bf16;
   bool failed = false;
 #pragma omp parallel num_threads(threads) reduction(| : failed)
   {
@@ -90,83 +171,23 @@ INLINE Status each_head(int64_t threads, const Attention& a, Body body) {
     failed = !scratch.data;
     // The margins of the blocks are computed on too, and stray subnormals there would be slow.
     if (!failed) memset(scratch.data, 0, 4 * w.floats);
-#pragma omp for schedule(static, run)
-    for (int64_t task = 0; task < tasks; task++)
-      if (!failed) body(w, task / a.heads, task % a.heads);
+#pragma omp for schedule(dynamic, run)
+    for (int64_t task = 0; task < tasks; task++) {
+      if (failed) continue;
+      const int64_t sequence = task / a.key_heads, head = task % a.key_heads;
+      if (narrow) body(Head<FAST_PAIRS>(a, w, sequence, head));
+      else body(Head<false>(a, w, sequence, head));
+    }
   }
   return failed ? OUT_OF_MEMORY : OK;
 }
 
 extern "C" Status attention_forward(int64_t threads, Attention a, Matrix out) {
-  const float scale = 1 / __builtin_sqrtf(a.width);
-  return each_head(threads, a, [=](const Workspace& w, int64_t sequence, int64_t h) {
-    const int64_t start = a.query_offsets[sequence], queries = a.query_offsets[sequence + 1] - start;
-    const int64_t key_start = a.key_offsets[sequence], keys = a.key_offsets[sequence + 1] - key_start;
-    const Head head{h * a.width, a.width};
-    head.gather(a.key, key_start, keys, w.k);
-    head.gather(a.value, key_start, keys, w.v);
-    head.transpose(w.k, keys, w.k_turned);
-    for (int64_t done = 0; done < queries; done += QUERY_BLOCK) {
-      int64_t rows = least(QUERY_BLOCK, queries - done);
-      int64_t seen = a.causal ? least(keys, done + rows) : keys;
-      head.gather(a.query, start + done, rows, w.q, scale);
-      product(w.q.left(), w.k_turned, w.p, rows, seen, a.width);
-      for (int64_t i = 0; i < rows; i++) {
-        float* p = w.p[i];
-        softmax(p, a.causal ? least(seen, done + i + 1) : seen, seen);
-        if (!a.drop.seed) continue;
-        RowMask mask(a.drop, (start + done + i) * a.heads + h);
-        for (int64_t c = 0; c < seen; c += LANES) store(p + c, mask.apply(load(p + c), c));
-      }
-      product(w.p.left(), w.v, w.result, rows, a.width, seen);
-      head.scatter(w.result, rows, out, start + done);
-    }
-  });
+  return each_head(threads, a, [=](auto head) { head.forward(out); });
 }
 
 extern "C" Status attention_backward(int64_t threads, Attention a, Matrix grad_out,
                                      Matrix grad_query, Matrix grad_key, Matrix grad_value) {
-  const float scale = 1 / __builtin_sqrtf(a.width);
-  return each_head(threads, a, [=](const Workspace& w, int64_t sequence, int64_t h) {
-    const int64_t start = a.query_offsets[sequence], queries = a.query_offsets[sequence + 1] - start;
-    const int64_t key_start = a.key_offsets[sequence], keys = a.key_offsets[sequence + 1] - key_start;
-    const Head head{h * a.width, a.width};
-    head.gather(a.key, key_start, keys, w.k);
-    head.gather(a.value, key_start, keys, w.v);
-    head.transpose(w.k, keys, w.k_turned);
-    head.transpose(w.v, keys, w.v_turned);
-    memset(w.grad_k.data, 0, 4 * round_up(keys, TILE_ROWS) * w.grad_k.stride);
-    memset(w.grad_v.data, 0, 4 * round_up(keys, TILE_ROWS) * w.grad_v.stride);
-    for (int64_t done = 0; done < queries; done += QUERY_BLOCK) {
-      int64_t rows = least(QUERY_BLOCK, queries - done);
-      int64_t seen = a.causal ? least(keys, done + rows) : keys;
-      head.gather(a.query, start + done, rows, w.q, scale);
-      head.gather(grad_out, start + done, rows, w.grad_out);
-      product(w.q.left(), w.k_turned, w.p, rows, seen, a.width);
-      product(w.grad_out.left(), w.v_turned, w.grad_p, rows, seen, a.width);
-      for (int64_t i = 0; i < rows; i++) {
-        float *p = w.p[i], *grad = w.grad_p[i];
-        softmax(p, a.causal ? least(seen, done + i + 1) : seen, seen);
-        RowMask mask(a.drop, (start + done + i) * a.heads + h);
-        Floats sum{};
-        along(seen, EACH(c, n) {
-          Floats weighted = first(mask.apply(load(p + c), c) * load(grad + c), n);
-          store(grad + c, weighted);
-          sum += weighted;
-        });
-        float mean = total(sum);
-        // `grad` becomes the scores' gradient, and `p` the weights that the forward pass used.
-        for (int64_t c = 0; c < seen; c += LANES) {
-          store(grad + c, load(grad + c) - load(p + c) * mean);
-          store(p + c, mask.apply(load(p + c), c));
-        }
-      }
-      product(w.p.transposed(), w.grad_out, w.grad_v, seen, a.width, rows, true);
-      product(w.grad_p.transposed(), w.q, w.grad_k, seen, a.width, rows, true);
-      product(w.grad_p.left(), w.k, w.result, rows, a.width, seen);
-      head.scatter(w.result, rows, grad_query, start + done, scale);
-    }
-    head.scatter(w.grad_k, keys, grad_key, key_start);
-    head.scatter(w.grad_v, keys, grad_value, key_start);
-  });
+  return each_head(threads, a,
+                   [=](auto head) { head.backward(grad_out, grad_query, grad_key, grad_value); });
 }

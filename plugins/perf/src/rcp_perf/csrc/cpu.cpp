@@ -5,4 +5,5 @@
 #include "cross_entropy.h"
 #include "dropout.h"
 #include "norm.h"
+#include "product.h"
 #include "rotary.h"

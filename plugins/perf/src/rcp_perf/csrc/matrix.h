@@ -14,21 +14,20 @@ struct Matrix {
 
   explicit operator bool() const { return data; }
 
+  INLINE Matrix from(int64_t row, int64_t column) const {
+    return {(char*)data + (row * stride + column) * (is_bf16 ? 2 : 4), stride, is_bf16};
+  }
+
   INLINE Floats get(int64_t row, int64_t column, int n) const {
     int64_t at = row * stride + column;
     if (!is_bf16) return load((float*)data + at, n);
-    Halves halves{};
-    memcpy(&halves, (uint16_t*)data + at, 2 * n);
-    return (Floats)(__builtin_convertvector(halves, Words) << 16);
+    return from_bf16(load_bytes<Halves>((uint16_t*)data + at, 2 * n));
   }
 
   INLINE void put(int64_t row, int64_t column, int n, Floats v) const {
     int64_t at = row * stride + column;
     if (!is_bf16) return store((float*)data + at, v, n);
-    Words bits = (Words)v;
-    Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-    Halves halves = __builtin_convertvector(v == v ? nearest_even : Words{} + 0x7fc0, Halves);
-    memcpy((uint16_t*)data + at, &halves, 2 * n);
+    store_bytes((uint16_t*)data + at, to_bf16(v), 2 * n);
   }
 
   INLINE void add(int64_t row, int64_t column, int n, Floats v) const {
@@ -54,7 +53,7 @@ INLINE void each_row_by_part(int64_t threads, int64_t parts, int64_t rows, int64
     for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; row++) body(part, row);
 }
 
-// One thread's working memory. `data` is null if there is none to be had.
+// Working memory. `data` is null if there is none to be had.
 struct Scratch {
   float* data;
   explicit Scratch(int64_t floats) : data((float*)aligned_alloc(64, round_up(4 * floats, 64))) {}

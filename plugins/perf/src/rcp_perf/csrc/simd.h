@@ -6,7 +6,9 @@
 
 #define INLINE inline __attribute__((always_inline))
 
-#if defined(__AVX512F__)
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+#define AVX512
+#include <immintrin.h>
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -22,6 +24,7 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 constexpr float INF = __builtin_inff();
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t round_up(int64_t n, int64_t step) { return (n + step - 1) / step * step; }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
@@ -38,31 +41,84 @@ INLINE Floats first(Floats v, int n, float rest = 0) {
   return n >= LANES ? v : lane_numbers() < n ? v : splat(rest);
 }
 
-INLINE Floats load(const float* from, int n = LANES) {
-  Floats v{};
-  memcpy(&v, from, 4 * n);
+// The first `bytes` of a vector, and zeros after them.
+template <class Vector>
+INLINE Vector load_bytes(const void* from, int bytes) {
+#ifdef AVX512
+  if (bytes < int(sizeof(Vector))) {
+    if constexpr (sizeof(Vector) == 64)
+      return (Vector)_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
+    else
+      return (Vector)_mm256_maskz_loadu_epi8((1u << bytes) - 1, from);
+  }
+  bytes = sizeof(Vector);
+#endif
+  Vector v{};
+  memcpy(&v, from, bytes);
   return v;
 }
 
-INLINE void store(float* to, Floats v, int n = LANES) { memcpy(to, &v, 4 * n); }
+template <class Vector>
+INLINE void store_bytes(void* to, Vector v, int bytes) {
+#ifdef AVX512
+  if (bytes < int(sizeof(Vector))) {
+    if constexpr (sizeof(Vector) == 64)
+      return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)v);
+    else
+      return _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, (__m256i)v);
+  }
+  bytes = sizeof(Vector);
+#endif
+  memcpy(to, &v, bytes);
+}
 
-// Folds the lanes as a tree, which the compiler turns into shuffles.
+INLINE Floats load(const float* from, int n = LANES) { return load_bytes<Floats>(from, 4 * n); }
+INLINE void store(float* to, Floats v, int n = LANES) { store_bytes(to, v, 4 * n); }
+
+INLINE Floats from_bf16(Halves halves) {
+#ifdef AVX512
+  return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#else
+  return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#endif
+}
+
+INLINE Halves to_bf16(Floats v) {
+#ifdef __AVX512BF16__
+  return (Halves)_mm512_cvtneps_pbh((__m512)v);
+#else
+  Words bits = (Words)v;
+  Words nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(v == v ? nearest_even : Words{} + 0x7fc0, Halves);
+#endif
+}
+
+// Lane `i` of the result is lane `from[i]` of `a` and `b` laid end to end.
+template <class Vector>
+INLINE Vector pick(Vector a, Vector b, Ints from) {
+#ifdef __clang__
+  Vector v;
+#pragma unroll
+  for (int i = 0; i < LANES; i++) v[i] = from[i] < LANES ? a[from[i]] : b[from[i] - LANES];
+  return v;
+#else
+  return __builtin_shuffle(a, b, from);
+#endif
+}
+
 template <class Combine>
 INLINE float fold(Floats v, Combine combine) {
-  float lanes[LANES];
-  store(lanes, v);
 #pragma GCC unroll 4
-  for (int half = LANES / 2; half > 0; half /= 2)
-    for (int i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
-  return lanes[0];
+  for (int half = LANES / 2; half > 0; half /= 2) v = combine(v, pick(v, v, lane_numbers() ^ half));
+  return v[0];
 }
 
 INLINE float total(Floats v) {
-  return fold(v, [](float a, float b) { return a + b; });
+  return fold(v, [](Floats a, Floats b) { return a + b; });
 }
 
 INLINE float largest(Floats v) {
-  return fold(v, [](float a, float b) { return a > b ? a : b; });
+  return fold(v, [](Floats a, Floats b) { return a > b ? a : b; });
 }
 
 // Calls `body(column, lanes)` along a row. Only the last call has a variable number of lanes.

@@ -1,7 +1,7 @@
 """The output projection and its loss, a chunk of rows at a time.
 
-Torch does the matrix products. A kernel turns each chunk's logits into their gradient in place, so
-one chunk is all that is ever held, and nothing is computed twice.
+A kernel turns each chunk's logits into their gradient in place, so one chunk is all that is ever
+held, and nothing is computed twice.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rcp_perf.backend import launchers
-from rcp_perf.ops.inputs import PLAIN, blank, suits
+from rcp_perf.ops.inputs import PLAIN, blank, product_dtype, suits
 from rcp_perf.ops.registered import Registered
 
 # Logits held at once. A CPU wants them in its cache; a GPU wants few, large launches.
@@ -31,8 +31,7 @@ def linear_cross_entropy(
     smoothing: float = 0.0,
     suppressed: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    dtype = product_dtype(hidden)
     fits = (
         suits(backend, weight, hidden, bias)
         and (backend != "cpp" or dtype != torch.float16)
@@ -96,25 +95,28 @@ def _linear_cross_entropy(
     step = _chunk_rows(len(inputs), CHUNK_ELEMENTS[backend] // len(matrix))
     # Rows that start on a cache line suit the vector units, and tensor cores need them aligned.
     chunk = inputs.new_empty(step, -(-len(matrix) // 32) * 32)[:, : len(matrix)]
-    grad_bias.zero_()
+    kernels = launchers(backend)
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(inputs), step):
             part = slice(start, start + step)
             x = inputs[part]
-            logits = torch.mm(x, matrix.T, out=chunk[: len(x)])
-            launchers(backend).cross_entropy(
+            logits = chunk[: len(x)]
+            kernels.product(x, matrix.T, logits, False)
+            kernels.cross_entropy(
                 logits, bias, targets[part], smoothing, suppressed, any(wanted), nll[part],
                 losses[part],
             )  # fmt: skip
             # A row's weight goes onto the narrow tensors: on the wide one, fp16 could underflow.
             scale = None if token_weights is None else token_weights[part].unsqueeze(1)
             if wanted[0]:
-                grad_hidden[part] = _scaled(logits @ matrix, scale)
+                kernels.product(logits, matrix, grad_hidden[part], False)
+                if scale is not None:
+                    grad_hidden[part] *= scale
             if wanted[1]:
-                _accumulate(grad_weight, logits.T, _scaled(x, scale).to(dtype), start > 0)
+                kernels.product(logits.T, _scaled(x, scale).to(dtype), grad_weight, start > 0)
             if wanted[2]:
                 row_weights = _scaled(x.new_ones(len(x), 1), scale).to(dtype)
-                _accumulate(grad_bias.unsqueeze(0), row_weights.T, logits, True)
+                kernels.product(row_weights.T, logits, grad_bias.unsqueeze(0), start > 0)
     torch.sum(_scaled(losses, token_weights), 0, out=loss)
     return loss, nll, grad_hidden, grad_weight, grad_bias
 
@@ -127,16 +129,6 @@ def _chunk_rows(rows: int, limit: int) -> int:
 
 def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
     return x if scale is None else x * scale
-
-
-def _accumulate(total: Tensor, left: Tensor, right: Tensor, started: bool) -> None:
-    """Add a product to the fp32 `total`, whose contents mean nothing until it is `started`."""
-    if left.dtype == total.dtype:
-        total.addmm_(left, right, beta=started)
-    elif started:
-        total += left @ right
-    else:
-        total.copy_(left @ right)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -18,19 +18,29 @@ _DTYPES = {
 _FEWEST_WITHOUT_GRADIENT = 1 << 17
 
 
-def suits(backend: str, *tensors: Tensor | None, rate: float = 0.0) -> bool:
-    """Whether the backend's kernel should run on these, of which the first is the largest."""
+def suits(backend: str, *tensors: Tensor | None, rate: float = 0.0, always: bool = False) -> bool:
+    """Whether the backend's kernel should run on these, of which the first is the largest.
+
+    Unless `always`, it leaves small tensors to torch when no gradient is wanted.
+    """
     given = [tensor for tensor in tensors if tensor is not None]
     x = given[0]
     if x.device.type != DEVICES[backend]:
         return False
     # With dropout the choice must not depend on the mode: checkpointing runs a layer in both.
-    if not (rate or torch.is_grad_enabled()) and x.numel() < _FEWEST_WITHOUT_GRADIENT:
+    if not (always or rate or torch.is_grad_enabled()) and x.numel() < _FEWEST_WITHOUT_GRADIENT:
         return False
     return all(
         t.dtype in _DTYPES[backend] and t.device == x.device and t.dim() > 0 and t.numel() > 0
         for t in given
     )
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type in which torch would multiply matrices like `x`."""
+    device = x.device.type
+    narrowed = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(device) if narrowed else x.dtype
 
 
 def rows(x: Tensor) -> Tensor:

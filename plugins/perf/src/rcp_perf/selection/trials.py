@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rcp_perf.ops.inputs import PLAIN
+from rcp_torch.device import to_device
 from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
 
@@ -72,6 +73,10 @@ class Trial:
         kernel, plain = getattr(self.ops, op), getattr(PLAIN, op)
         self._compare(lambda *x: kernel(*x, *settings), lambda *x: plain(*x, *settings), *inputs)
 
+    def _linear(self) -> None:
+        weight = self._wide(_WIDTH - 7, 3 * _WIDTH)
+        self._same("linear", [self._wide(_ROWS, 3 * _WIDTH), weight, self._wide(len(weight))])
+
     def _dropout(self) -> None:
         mask = self._mask()
         again = self.ops.dropout(torch.ones_like(mask), _RATE)
@@ -128,6 +133,7 @@ class Trial:
         other = self._narrow(keys.tokens, 2, 2, 64).unbind(1)
         self._same("attention", own, queries, queries, True)
         self._same("attention", [own[0], *other], queries, keys)
+        self._same("attention", [self._narrow(queries.tokens, 4, 64), *other], queries, keys)
 
         # The mask is the kernel's own affair. With values of one, a result is the sum of a row's
         # weights, and the values' gradient adds up to the same only if both passes share a mask.
@@ -142,8 +148,18 @@ class Trial:
         if not (abs(sums.mean() - 1) < 0.1 and sums.std() > 0.05):
             raise WrongResultError("its dropout does not have the rate that was asked for")
 
+    def _span_attention(self) -> None:
+        lengths = [150, 9, 70]
+        queries, keys = self._packing(lengths), self._packing([2 * n for n in lengths])
+        sizes = torch.tensor(lengths, device=self.device)
+        block, length = queries.positions // 8 * 8, sizes.repeat_interleave(sizes)
+        bounds = 0 * block, block, length + block, length + length.minimum(block + 8)
+        spans = torch.stack(bounds, 1).view(-1, 2, 2).int()
+        inputs = [self._narrow(queries.tokens, 4, 64), *self._narrow(2, keys.tokens, 2, 64)]
+        self._same("span_attention", inputs, queries, keys, spans)
+
     def _packing(self, lengths: list[int]) -> Packing:
-        return Packing(*(part.to(self.device) for part in vars(Packing.of(lengths)).values()))
+        return to_device(Packing.of(lengths), torch.device(self.device))
 
     def _linear_cross_entropy(self) -> None:
         vocabulary = 4517

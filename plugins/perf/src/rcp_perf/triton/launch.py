@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rcp_perf.backend import torch_product
 from rcp_perf.noise import Noise
 from rcp_perf.triton import activation, norm
 from rcp_perf.triton.cross_entropy import cross_entropy as _cross_entropy
@@ -65,6 +66,9 @@ def _strided(*matrices: Tensor | None) -> list[Any]:
 
 def _drop(noise: Noise) -> tuple[Tensor | None, int, float]:
     return noise.seed, noise.threshold, noise.scale
+
+
+product = torch_product
 
 
 def parts(x: Tensor) -> int:
