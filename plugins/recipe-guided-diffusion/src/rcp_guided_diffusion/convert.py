@@ -1,0 +1,115 @@
+"""The authors' checkpoint folders in, and folders that `transformers` loads out."""
+
+from __future__ import annotations
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForMaskedLM
+
+import rcp
+from rcp_guided_diffusion.components import ParaGuide, brings_tokenizer
+from rcp_guided_diffusion.data import PairData
+from rcp_guided_diffusion.model import Denoiser
+from rcp_guided_diffusion.noise import Draws
+from rcp_guided_diffusion.weights import (
+    TIME_FILES,
+    pretrained_model,
+    read_config,
+    sizes_of,
+    time_file,
+)
+from rcp_text.pretrained import fetching
+from rcp_text.vocabulary import Vocabulary
+from rcp_torch.ops import Ops
+
+_SETTINGS_FILE = "diffusion.json"
+_RECORDED = ("model.noise_schedule", "model.noise_levels", "data.sequence_tokens")
+_TOLERANCE = 1e-3
+
+
+def import_checkpoint(settings: ParaGuide, path: Path, context: rcp.Context) -> rcp.Imported:
+    folder = path if path.is_dir() else path.parent
+    if (folder / "best_checkpoint").is_dir() and not (folder / "config.json").exists():
+        folder /= "best_checkpoint"
+    name = str(folder.absolute())
+    if not (folder / "config.json").is_file() or not brings_tokenizer(name):
+        raise rcp.InputError(
+            f"{folder} lacks config.json or a tokenizer", "Give the whole best_checkpoint folder."
+        )
+    if not time_file(name):
+        raise rcp.InputError(
+            f"{folder} has no {TIME_FILES[-1]}, so it is not a trained denoiser",
+            "To train from plain RoBERTa, set model.pretrained instead.",
+        )
+    config = read_config(name)
+    fixed: dict[str, Any] = {f"model.{key}": size for key, size in sizes_of(config).items()}
+    fixed |= {"model.pretrained": "none", "model.guide_layers": 0}
+    fixed |= {"data.vocab_size": config.vocab_size, **_recorded(folder, context)}
+    model = pretrained_model(replace(settings, **sizes_of(config)), name, Ops(), context.log)  # type: ignore[arg-type]
+    Vocabulary.named(name, context)
+    return rcp.Imported(model.state_dict(), fixed)
+
+
+def _recorded(folder: Path, context: rcp.Context) -> dict[str, Any]:
+    file = folder / _SETTINGS_FILE
+    if not file.exists():
+        context.log(
+            f"{folder} does not record {', '.join(_RECORDED)}: the recipe's are used. If it was"
+            " trained with others, import it again with --set."
+        )
+        return {}
+    try:
+        content = json.loads(file.read_bytes())
+        return {key: content[key.partition(".")[2]] for key in _RECORDED}
+    except (ValueError, KeyError, TypeError) as error:
+        raise rcp.InputError(f"{file} is damaged: {error!r}", "Export the run again.") from None
+
+
+def export(model: Denoiser, data: PairData, format: str | None, folder: Path) -> str:
+    if format not in (None, "transformers"):
+        raise rcp.InputError(f"there is no format '{format}'", "Choose from: transformers.")
+    settings, tokens = model.settings, data.settings.sequence_tokens
+    config = copy.deepcopy(model.config)
+    config.architectures = ["RobertaForMaskedLM"]
+    config.hidden_dropout_prob = settings.dropout
+    config.attention_probs_dropout_prob = settings.attention_dropout
+    config.save_pretrained(folder)
+    state = {name: tensor.cpu().contiguous() for name, tensor in model.state_dict().items()}
+    encoder = {name: t for name, t in state.items() if name.startswith(("roberta.", "lm_head."))}
+    save_file(encoder, folder / "model.safetensors", {"format": "pt"})
+    time = {name: state[f"timestep_layer.{name}"] for name in ("weight", "bias")}
+    save_file(time, folder / TIME_FILES[0])
+    values = (settings.noise_schedule, settings.noise_levels, tokens)
+    recorded = {key.partition(".")[2]: value for key, value in zip(_RECORDED, values, strict=True)}
+    (folder / _SETTINGS_FILE).write_text(json.dumps(recorded, indent=2) + "\n")
+    data.tokenizer.export(folder)
+    if model.guide is not None:
+        with fetching(str(folder), "the guide"):
+            model.guide.save_pretrained(folder / "guide")
+        data.tokenizer.export(folder / "guide")
+
+    if not (gap := _largest_gap(model, folder, tokens)) <= _TOLERANCE:
+        raise rcp.RunError(f"the export's logits are off by {gap:.2g}", "Please report this.")
+    guide = ", and the run's guide in guide/" if model.guide is not None else ""
+    return f"RobertaForMaskedLM with its time layer and tokenizer{guide}; logits within {gap:.1g}"
+
+
+def _largest_gap(model: Denoiser, folder: Path, tokens: int) -> float:
+    """Between the run's logits and those of the stock class, as a share of the largest."""
+    with fetching(str(folder), "the weights"):
+        stock = AutoModelForMaskedLM.from_pretrained(folder).to(model.words.device)
+    draws = Draws(torch.arange(2, device=model.words.device))
+    context, level = (draws.uniform(tokens) * len(model.words)).long(), draws.uniform(1)
+    noisy = draws.normal(tokens, model.settings.hidden_size)
+    target = noisy + model.timestep_layer(level).unsqueeze(1)
+    vectors = torch.cat([stock.get_input_embeddings()(context), target], dim=1)
+    ours = model.logits(context, noisy, level[:, 0])
+    return float(
+        (stock(inputs_embeds=vectors).logits[:, tokens:] - ours).abs().max() / ours.abs().max()
+    )

@@ -1,0 +1,89 @@
+"""The paper's scores. Each is found for every rewrite, and then averaged."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from statistics import fmean
+
+import torch
+
+import rcp
+from rcp_guided_diffusion import judges
+from rcp_guided_diffusion.corpus import read_examples
+from rcp_guided_diffusion.data import Example, PairData
+from rcp_guided_diffusion.evaluate import StyleTransfer
+from rcp_guided_diffusion.rewriting import Request
+
+_SAMPLES = 20
+
+
+def score(
+    settings: StyleTransfer,
+    data: PairData,
+    split: str,
+    generate: Callable[[Sequence[str]], list[str]],
+    device: torch.device,
+) -> rcp.Scores:
+    chosen = list(
+        islice(data.examples(split), settings.valid_examples if split == "valid" else None)
+    )
+    if not chosen:
+        return rcp.Scores({})
+    examples, requests = _transfers(chosen, settings)
+    outputs = generate(requests)
+    targets = [getattr(o, "style", r.style) for o, r in zip(outputs, requests, strict=True)]
+    originals = [example.text for example in examples]
+
+    found: dict[str, judges.Verdicts] = {}
+    agreed = [getattr(output, "guide_agrees", None) for output in outputs]
+    if None not in agreed:
+        found["internal_accuracy"] = judges.Verdicts([float(bool(a)) for a in agreed], "the guide")
+    with torch.autocast(device.type, enabled=False):
+        if all(targets) and settings.examples:
+            groups = read_examples(settings.examples, data.settings)
+            moves = [(e.style, str(target)) for e, target in zip(examples, targets, strict=True)]
+            found["confusion"] = judges.confusion(
+                str(settings.encoder), device, outputs, moves, groups
+            )
+        elif all(targets) and settings.classifier:
+            found["accuracy"] = judges.accuracy(
+                settings.classifier, device, outputs, [*map(str, targets)], settings.labels
+            )
+        elif settings.examples or settings.classifier:
+            data.context.log("No style is judged: set evaluate.styles or generate.style.")
+        found["similarity"] = judges.similarity(settings.similarity, device, outputs, originals)
+        if settings.fluency:
+            found["fluency"] = judges.fluency(settings.fluency, device, outputs)
+
+    metrics = {name: fmean(verdicts.values) for name, verdicts in found.items()}
+    if (style := found.get("confusion") or found.get("accuracy")) and settings.fluency:
+        metrics["joint"] = joint(style.values, found["similarity"].values, found["fluency"].values)
+    samples = [
+        rcp.Sample(f"[to {target}] {request}" if target else str(request), str(output))
+        for request, target, output in islice(
+            zip(requests, targets, outputs, strict=True), _SAMPLES
+        )
+    ]
+    return rcp.Scores(metrics, {name: verdicts.judge for name, verdicts in found.items()}, samples)
+
+
+def joint(style: Sequence[float], similarity: Sequence[float], fluency: Sequence[float]) -> float:
+    rewrites = zip(style, similarity, fluency, strict=True)
+    return fmean((a * b * c) ** (1 / 3) for a, b, c in rewrites)
+
+
+def _transfers(
+    chosen: Sequence[Example], settings: StyleTransfer
+) -> tuple[list[Example], list[Request]]:
+    examples, requests = [], []
+    for example in chosen:
+        for style in settings.styles or [None]:
+            if style != example.style:
+                request = Request(example.text if settings.from_original else example.paraphrase)
+                request.style = style
+                examples.append(example)
+                requests.append(request)
+    if not requests:
+        raise rcp.SettingError("styles", "every text has this style already", "Name another.")
+    return examples, requests
