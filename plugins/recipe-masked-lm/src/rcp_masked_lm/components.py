@@ -1,0 +1,166 @@
+"""The settings of the model, the pretraining data and mask filling."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import rcp
+from rcp_text.locations import Locations
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from rcp_masked_lm.data import MaskedData
+    from rcp_masked_lm.model import MaskedLm
+    from rcp_torch.ops import Ops
+
+
+@dataclass(frozen=True)
+class Bert:
+    """A BERT encoder from scratch. On labelled data it gets a classification head."""
+
+    hidden_size: int = 1024
+    """The width of the model."""
+    ffn_size: int = 4096
+    """The width inside a feed-forward layer."""
+    heads: int = 16
+    """Attention heads."""
+    layers: int = 24
+    """Transformer layers."""
+    dropout: float = 0.1
+    """On the embeddings and on each sublayer's output."""
+    attention_dropout: float = 0.1
+    """On the attention weights."""
+    max_positions: int = 512
+    """Learnt positions: the longest row that the model can read."""
+    norm: Literal["pre", "post"] = "pre"
+    """Whether a layer norm comes before each sublayer, or after its residual sum."""
+    embedding_norm: bool = False
+    """Normalise the embeddings, as the first BERT does."""
+    output_bias: bool = False
+    """Add a bias to the logits of masked tokens."""
+    init_std: float = 0.02
+    """The spread of the normally drawn initial weights."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "hidden_size", "ffn_size", "heads", "layers", "init_std", above=0)
+        rcp.require_range(self, "max_positions", at_least=3)
+        rcp.require_range(self, "dropout", "attention_dropout", at_least=0, below=1)
+        if self.hidden_size % self.heads:
+            raise rcp.SettingError(
+                "hidden_size",
+                f"{self.hidden_size} is not a multiple of the {self.heads} heads",
+                "Change hidden_size or heads.",
+            )
+
+    @rcp.hookimpl
+    def build_model(self, data: Any, ops: Ops) -> nn.Module:
+        from rcp_masked_lm.model import Classifier, MaskedLm
+        from rcp_torch.linear import route_linears
+
+        require_positions(data, self.max_positions)
+        if hasattr(data, "outputs"):
+            return route_linears(Classifier(self, data.vocab_size, data.outputs(), ops), ops)
+        return route_linears(MaskedLm(self, data.vocab_size, ops), ops)
+
+    @rcp.hookimpl
+    def import_checkpoint(self, path: Path, context: rcp.Context) -> rcp.Imported:
+        from rcp_masked_lm.importing import import_checkpoint
+
+        return import_checkpoint(path, context)
+
+    @rcp.hookimpl
+    def export(self, model: nn.Module, data: Any, format: str | None, folder: Path) -> str:
+        from rcp_masked_lm.exporting import export
+
+        return export(model, data, format, folder)
+
+
+@dataclass(frozen=True)
+class MaskedText:
+    """Documents cut into rows and masked afresh at each visit, or ExtremeBERT's HDF5 shards."""
+
+    train: Locations
+    """JSONL, Parquet or text files, globs, `hf://OWNER/NAME/CONFIG:SPLIT`, or a list of those;
+    or `.hdf5` shards, or their folder, which stands for those with `train` in the name."""
+    valid: Locations | None = None
+    """Given like `train`. A folder of shards stands for those with `test` in the name."""
+    test: Locations | None = None
+    """Given like `valid`."""
+    field: str = "text"
+    """The field or column that holds a document."""
+    tokenizer: rcp.NameOrPath | None = None
+    """A Hub name, a folder or a `vocab.txt`. Unset, lower-case WordPiece is learnt from `train`."""
+    vocab_size: int = 30522
+    """The most pieces that the tokenizer may have. The model rounds it up to a multiple of 8."""
+    sequence_tokens: int = 128
+    """The longest row, `[CLS]` and `[SEP]` included."""
+    batch_size: int = 4096
+    """Rows in one update, on any number of processes."""
+    mask_fraction: float = 0.15
+    """The share of a row that is predicted. Shards come masked already."""
+    max_predictions: int = 20
+    """The most tokens to predict in a row."""
+    short_fraction: float = 0.1
+    """The share of documents that are cut into shorter rows, at the ends of sentences."""
+    valid_examples: int | None = None
+    """Validate on this many rows: spread evenly over text, or the first ones of shards."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "batch_size", "max_predictions", "valid_examples", above=0)
+        rcp.require_range(self, "vocab_size", at_least=16)
+        rcp.require_range(self, "sequence_tokens", at_least=4)
+        rcp.require_range(self, "mask_fraction", above=0, at_most=1)
+        rcp.require_range(self, "short_fraction", at_least=0, at_most=1)
+        if not self.train:
+            raise rcp.SettingError("train", "is empty", "Name the training data.")
+
+    @rcp.hookimpl
+    def check_inputs(self) -> None:
+        from rcp_masked_lm.sources import Source
+
+        for split in ("train", "valid", "test"):
+            Source.find(split, getattr(self, split))
+        require_present("tokenizer", self.tokenizer)
+
+    @rcp.hookimpl
+    def build_data(self, context: rcp.Context) -> MaskedData:
+        from rcp_masked_lm.data import MaskedData
+
+        return MaskedData(self, context)
+
+
+@dataclass(frozen=True)
+class FillMask:
+    """Replaces each `[MASK]` in a line with the likeliest token."""
+
+    top_k: int = 1
+    """Above 1, show this many tokens with their probabilities, as `[paris 0.71|lyon 0.08]`."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "top_k", above=0)
+
+    @rcp.hookimpl
+    def generate(self, model: MaskedLm, data: MaskedData, prompts: Sequence[str]) -> list[str]:
+        from rcp_masked_lm.sampler import fill_masks
+
+        return fill_masks(model, data.vocabulary, prompts, self.top_k)
+
+
+def require_present(key: str, name: str | None) -> None:
+    """A name for the Hub cannot be checked offline, but a path can."""
+    if name and os.path.isabs(name) and not os.path.exists(name):
+        raise rcp.SettingError(key, f"there is no {name}", "Correct the path.")
+
+
+def require_positions(data: Any, positions: int) -> None:
+    if data.sequence_tokens > positions:
+        raise rcp.InputError(
+            f"data.sequence_tokens is {data.sequence_tokens}, and the model has only {positions}"
+            " positions",
+            "Lower it.",
+        )

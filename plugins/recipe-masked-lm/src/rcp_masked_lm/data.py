@@ -1,0 +1,126 @@
+"""The pretraining data source: the run's tokenizer, and its three splits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import rcp
+from rcp_masked_lm import vocabulary as vocabularies
+from rcp_masked_lm.components import MaskedText
+from rcp_masked_lm.masking import Masking
+from rcp_masked_lm.rows import Cutting, cut
+from rcp_masked_lm.shards import Shards
+from rcp_masked_lm.sources import Source
+from rcp_masked_lm.splits import ShardRows, Shuffle, TextRows
+from rcp_text.cache import digest, write_whole
+from rcp_text.documents import tokenized
+from rcp_text.vocabulary import Vocabulary
+
+_COUNTS_FILE = "token_counts.int64"
+_SAMPLE_CHARACTERS = 1 << 28
+_BYTES_PER_TOKEN = 4.2
+
+
+class MaskedData:
+    def __init__(self, settings: MaskedText, context: rcp.Context) -> None:
+        self._settings, self._context = settings, context
+        self.vocab_size, self.sequence_tokens = settings.vocab_size, settings.sequence_tokens
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        if self._vocabulary is None:
+            raise rcp.InputError(
+                "the run has no tokenizer, and shards hold only ids",
+                "Set data.tokenizer to the one that made them: a name, a folder or a vocab.txt.",
+            )
+        return self._vocabulary
+
+    def split(self, name: str) -> TextRows | ShardRows | None:
+        source = self._source(name)
+        if not source.documents and not source.shards:
+            return None
+        split = self._shards(name, source) if source.shards else self._text(name, source)
+        if not split.summary.examples:
+            raise rcp.InputError(f"data.{name} holds no text", "Check its files and data.field.")
+        return split
+
+    def estimate(self) -> rcp.Estimate:
+        step_tokens = self._settings.batch_size * self.sequence_tokens
+        files = [records.origin for records in self._source("train").documents]
+        sizes = [file.stat().st_size for file in files if isinstance(file, Path)]
+        if not sizes or len(sizes) < len(files):
+            return rcp.Estimate(step_tokens)
+        tokens = sum(sizes) / _BYTES_PER_TOKEN
+        return rcp.Estimate(step_tokens, math.ceil(tokens / step_tokens), round(2.1 * tokens))
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary | None:
+        settings = self._settings
+        found = vocabularies.given(settings.tokenizer, self._context)
+        if not found and (source := self._source("train")).documents:
+            texts = partial(source.sample, settings.field, _SAMPLE_CHARACTERS)
+            key = source.key(settings.field)
+            found = vocabularies.learnt(texts, key, self.vocab_size, self._context)
+        if found:
+            vocabularies.require_rows(found, self.vocab_size)
+        return found
+
+    def _source(self, name: str) -> Source:
+        return Source.find(name, getattr(self._settings, name))
+
+    def _text(self, name: str, source: Source) -> TextRows:
+        settings, vocabulary, log = self._settings, self.vocabulary, self._context.log
+        ids = [vocabularies.special(vocabulary, role) for role in ("cls", "sep", "mask")]
+        masking = Masking(settings.mask_fraction, settings.max_predictions, *ids, vocabulary.size)
+        key = [*source.key(settings.field), vocabulary.fingerprint]
+        found = tokenized(partial(source.texts, settings.field), key, vocabulary, name, log)
+        cutting = Cutting(self.sequence_tokens - 2, settings.short_fraction)
+        rows, frequencies = cut(found.sequences, key, vocabulary, cutting, log)
+        unknown = vocabulary.special("unk")
+        counts = {
+            "documents": len(found.sequences),
+            "tokens": len(rows.ids),
+            "unknown tokens": 0 if unknown is None else int(frequencies[unknown]),
+            "empty documents skipped": int((found.sequences.lengths() == 0).sum()),
+            **found.counts,
+        }
+        summary = self._summary(name, [key, vars(cutting)], len(rows), counts)
+        if name != "train":
+            return TextRows(summary, rows, masking, None, self._unigram_nll())
+        write_whole(self._context.assets / _COUNTS_FILE, frequencies.tobytes())
+        return TextRows(summary, rows, masking, self._shuffle)
+
+    def _shards(self, name: str, source: Source) -> ShardRows:
+        known = self._vocabulary
+        limit = known.size if known else self.vocab_size
+        shards = Shards.checked(source.shards, limit, self.sequence_tokens, self._context.log)
+        counts = {"shards": len(shards.paths), **shards.counts}
+        summary = self._summary(name, shards.digests, sum(shards.rows), counts)
+        mask_id = vocabularies.special(known, "mask") if known else None
+        return ShardRows(summary, shards, mask_id, self._shuffle if name == "train" else None)
+
+    @property
+    def _shuffle(self) -> Shuffle:
+        return Shuffle(self._settings.batch_size, self._context.seed)
+
+    def _summary(self, name: str, key: Any, rows: int, counts: Mapping[str, int]) -> rcp.Summary:
+        settings = self._settings
+        if name == "train":
+            return rcp.Summary(digest(key), rows, math.ceil(rows / settings.batch_size), counts)
+        used = min(rows, settings.valid_examples or rows) if name == "valid" else rows
+        counts = {**counts, "rows past valid_examples": rows - used}
+        return rcp.Summary(digest([key, used]), used, None, counts)
+
+    def _unigram_nll(self) -> NDArray[np.float32] | None:
+        """From the training text's counts, each raised by one."""
+        if not (file := self._context.assets / _COUNTS_FILE).exists():
+            return None
+        counts = np.fromfile(file, np.int64) + 1
+        return (-np.log(counts / counts.sum())).astype(np.float32)

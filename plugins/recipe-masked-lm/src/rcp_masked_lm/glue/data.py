@@ -1,0 +1,157 @@
+"""The labelled data source: its classes, its tokenizer and its splits."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+from numpy.typing import NDArray
+
+import rcp
+from rcp_masked_lm import vocabulary as vocabularies
+from rcp_masked_lm.batch import LabelledBatch, Tokens
+from rcp_masked_lm.glue.components import LabelledSettings
+from rcp_masked_lm.glue.reading import Table, examples, found_labels
+from rcp_masked_lm.splits import EVALUATION_ROWS, Shuffle
+from rcp_text.batching import shuffled_rows
+from rcp_text.cache import cached, digest, write_whole
+from rcp_text.sequences import Ints, Sequences, SequenceWriter, mapped
+from rcp_text.tokenizer import chunks
+from rcp_text.vocabulary import Vocabulary
+
+_LABELS_FILE = "labels.json"
+
+
+@dataclass(frozen=True)
+class Examples:
+    summary: rcp.Summary
+    ids: Sequences
+    types: Sequences
+    labels: NDArray[Any]
+    chosen: Ints
+    """The numbers of the examples in use."""
+    shuffle: Shuffle | None
+    """None for evaluation."""
+
+    def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
+        sizes = self.ids.lengths()[self.chosen]
+        if self.shuffle:
+            return shuffled_rows(sizes, self.shuffle.batch_size, self.shuffle.seed, state)
+        steps = chunks(np.argsort(sizes, kind="stable").tolist(), EVALUATION_ROWS)
+        return (rcp.Step(rows, sizes[rows].tolist()) for rows in steps)
+
+    def load(self, examples: Sequence[int], seeds: Sequence[int]) -> LabelledBatch:
+        rows = self.chosen[list(examples)]
+        tokens = Tokens.of(*self.ids.take(rows), self.types.take(rows)[0])
+        return LabelledBatch(tokens, torch.from_numpy(self.labels[rows]))
+
+
+class LabelledData:
+    def __init__(self, settings: LabelledSettings, context: rcp.Context) -> None:
+        self._settings, self._context = settings, context
+        self.problem, self.sequence_tokens = settings.problem(), settings.sequence_tokens
+        self.vocab_size, self.tokenizer = settings.vocab_size, settings.tokenizer
+        self._splits: dict[str, Examples | None] = {}
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The classes, in the order of the model's outputs; none for regression."""
+        if self.problem.labels or self.problem.regression:
+            return self.problem.labels
+        if not (kept := self._context.assets / _LABELS_FILE).exists():
+            write_whole(kept, json.dumps(found_labels(self._settings.tables("train"))).encode())
+        return tuple(json.loads(kept.read_bytes()))
+
+    def outputs(self) -> int:
+        return len(self.labels) or 1
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """A pretrained model has put its own into the run already."""
+        if found := vocabularies.given(self.tokenizer, self._context):
+            return found
+        tables = self._settings.tables("train")
+
+        def texts() -> Iterator[str]:
+            return (text for table in tables for row in table.rows() for text in row[:-1])
+
+        return vocabularies.learnt(texts, self._key(tables), self.vocab_size, self._context)
+
+    def encode(self, rows: Sequence[Sequence[str]]) -> list[tokenizers.Encoding]:
+        """Texts or pairs as the model reads them. A cut one has `overflowing`."""
+        inputs = [row[0] if len(row) == 1 else tuple(row) for row in rows]
+        return self._wrapping.encode_batch(inputs)
+
+    def split(self, name: str) -> Examples | None:
+        if name not in self._splits:
+            tables = self._settings.tables(name)
+            self._splits[name] = self._prepare(name, tables) if tables else None
+        return self._splits[name]
+
+    def estimate(self) -> rcp.Estimate:
+        settings = self._settings
+        rows = settings.train_examples
+        steps = rows and math.ceil(rows / settings.batch_size)
+        return rcp.Estimate(settings.batch_size * self.sequence_tokens, steps)
+
+    @cached_property
+    def _wrapping(self) -> tokenizers.Tokenizer:
+        inner = vocabularies.wrapping(self.vocabulary)
+        inner.encode_special_tokens = True
+        inner.enable_truncation(self.sequence_tokens)
+        return inner
+
+    def _key(self, tables: Sequence[Table]) -> list[Any]:
+        return [self.problem.fields, *(table.fingerprint for table in tables)]
+
+    def _prepare(self, name: str, tables: Sequence[Table]) -> Examples:
+        settings, seed = self._settings, self._context.seed
+        key = [self._key(tables), self.labels, self.vocabulary.fingerprint, self.sequence_tokens]
+        folder = cached("labelled-1", key, lambda new: self._write(tables, new), self._context.log)
+        labels = mapped(folder / "labels", "float32")
+        if not len(labels):
+            raise rcp.InputError(f"data.{name} has no example", "Check its files.")
+        chosen, shuffle, steps = np.arange(len(labels)), None, None
+        if name == "train":
+            if settings.train_examples:
+                drawn = np.random.RandomState(seed).permutation(chosen)
+                chosen = np.sort(drawn[: settings.train_examples])
+            shuffle = Shuffle(settings.batch_size, seed)
+            steps = math.ceil(len(chosen) / settings.batch_size)
+        ids, types = Sequences.open(folder / "ids"), Sequences.open(folder / "types")
+        counts = {"tokens": int(ids.lengths()[chosen].sum())}
+        if self.labels:
+            labels = labels.astype(np.int64)
+            if len(self.labels) <= 10:
+                found = np.bincount(labels[chosen], minlength=len(self.labels)).tolist()
+                counts |= {f"labelled {c}": n for c, n in zip(self.labels, found, strict=True)}
+        counts["more left out by train_examples"] = len(labels) - len(chosen)
+        counts |= json.loads((folder / "counts.json").read_bytes())
+        summary = rcp.Summary(digest([key, len(chosen)]), len(chosen), steps, counts)
+        return Examples(summary, ids, types, labels, chosen, shuffle)
+
+    def _write(self, tables: Sequence[Table], folder: Path) -> None:
+        counts: Counter[str] = Counter()
+        with (
+            SequenceWriter(folder / "ids", self.vocabulary.size) as ids,
+            SequenceWriter(folder / "types", 2) as types,
+            (folder / "labels").open("wb") as labels,
+        ):
+            for chunk in chunks(examples(tables, self.labels), 2000):
+                texts, values = zip(*chunk, strict=True)
+                encodings = self.encode(texts)
+                ids.extend([encoding.ids for encoding in encodings])
+                types.extend([encoding.type_ids for encoding in encodings])
+                labels.write(np.array(values, dtype=np.float32).tobytes())
+                counts["cut to sequence_tokens"] += sum(bool(e.overflowing) for e in encodings)
+                counts["with an empty text"] += sum(not all(map(str.strip, t)) for t in texts)
+        (folder / "counts.json").write_text(json.dumps(counts))

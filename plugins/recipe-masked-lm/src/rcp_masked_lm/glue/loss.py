@@ -1,0 +1,32 @@
+"""The `classification` loss."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import rcp
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from rcp_masked_lm.batch import LabelledBatch
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Cross-entropy with the metric `accuracy`; or the squared error, where labels are numbers."""
+
+    @rcp.hookimpl
+    def loss(self, model: nn.Module, batch: LabelledBatch) -> rcp.Loss:
+        import torch.nn.functional as F
+
+        outputs, labels = model(batch.tokens).float(), batch.labels
+        if labels.is_floating_point():
+            return rcp.Loss(F.mse_loss(outputs.squeeze(1), labels, reduction="sum"))
+        accuracy = (outputs.argmax(1) == labels).sum(), len(labels)
+        return rcp.Loss(F.cross_entropy(outputs, labels, reduction="sum"), {"accuracy": accuracy})
+
+    @rcp.hookimpl
+    def loss_count(self, batch: LabelledBatch) -> int:
+        return len(batch.labels)

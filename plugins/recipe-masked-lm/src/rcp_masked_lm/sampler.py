@@ -1,0 +1,62 @@
+"""Filling masks. A line's masks are predicted at once, each with the others unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+
+import rcp
+from rcp_masked_lm.batch import Tokens
+from rcp_masked_lm.model import MaskedLm
+from rcp_masked_lm.vocabulary import special, wrapping
+from rcp_text.batching import Batches
+from rcp_text.sequences import Sequences
+from rcp_text.vocabulary import Vocabulary
+from rcp_torch.device import to_device
+
+_BATCH_TOKENS = 4096
+
+
+def fill_masks(
+    model: MaskedLm, vocabulary: Vocabulary, prompts: Sequence[str], top_k: int
+) -> list[str]:
+    """A line without a mask comes back as it is."""
+    tokenizer, mask_id = wrapping(vocabulary), special(vocabulary, "mask")
+    mask, limit = tokenizer.id_to_token(mask_id), model.encoder.settings.max_positions
+    lines = [prompt.replace("[MASK]", mask) for prompt in prompts]
+    asked = [number for number, line in enumerate(lines) if mask in line]
+    encodings = tokenizer.encode_batch([lines[number] for number in asked])
+    for number, encoding in zip(asked, encodings, strict=True):
+        if len(encoding) > limit:
+            raise rcp.InputError(
+                f"the line '{lines[number][:40]}...' has {len(encoding):,} tokens, and the model"
+                f" reads at most {limit}",
+                "Split it.",
+            )
+    rows = Sequences.of([encoding.ids for encoding in encodings])
+    specials, device = vocabulary.special_ids, model.output_bias.device
+    for batch in Batches.by_size(rows.lengths(), _BATCH_TOKENS):
+        ids, lengths = rows.take(batch)
+        places = torch.from_numpy(np.flatnonzero(ids == mask_id))
+        logits = model.logits(*to_device((Tokens.of(ids, lengths), places), device))
+        chances = logits.float().softmax(-1)[:, : vocabulary.size]
+        chances[:, specials] = -1
+        best = chances.topk(min(top_k, vocabulary.size - len(specials)))
+        guesses = iter(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+        for row in batch:
+            line, *rest = lines[asked[row]].split(mask)
+            for after, (pieces, odds) in zip(rest, islice(guesses, len(rest)), strict=True):
+                words = [tokenizer.decode([piece]).strip() for piece in pieces]
+                if top_k > 1:
+                    shown = (f"{word} {p:.2f}" for word, p in zip(words, odds, strict=True))
+                    line += f"[{'|'.join(shown)}]"
+                elif words[0].startswith("##"):
+                    line = line.rstrip() + words[0][2:]
+                else:
+                    line += words[0]
+                line += after
+            lines[asked[row]] = line
+    return lines

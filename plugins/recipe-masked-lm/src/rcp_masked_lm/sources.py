@@ -1,0 +1,93 @@
+"""What a split's setting names: documents, or ExtremeBERT's shards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import rcp
+from rcp_text.locations import format_of, listed
+from rcp_text.records import STRUCTURED, Records
+
+_SHARDS = (".hdf5", ".h5")
+# A plain file without blank lines is not held in memory as one document.
+_ARTICLE_CHARACTERS = 1 << 18
+
+
+@dataclass(frozen=True)
+class Source:
+    documents: list[Records]
+    shards: list[Path]
+
+    @classmethod
+    def find(cls, split: str, locations: str | Sequence[str] | None) -> Source:
+        """Quick and offline."""
+        documents, shards = [], []
+        for location in listed(locations):
+            if inside := _shards_in(Path(location), split):
+                shards += inside
+                continue
+            for records in Records.find(split, location):
+                if isinstance(records.origin, Path) and records.origin.suffix.lower() in _SHARDS:
+                    shards.append(records.origin)
+                else:
+                    documents.append(records)
+        if documents and shards:
+            raise rcp.SettingError(
+                split, f"mixes shards with text, such as {documents[0].origin}", "Give one kind."
+            )
+        return cls(documents, shards)
+
+    def key(self, field: str) -> list[str]:
+        return [field, *(records.fingerprint for records in self.documents)]
+
+    def texts(self, field: str, counts: Counter[str]) -> Iterator[str]:
+        for records in self.documents:
+            yield from _texts(records, field, counts)
+
+    def sample(self, field: str, characters: int) -> Iterator[str]:
+        """About so much text at most, from the start of each file."""
+        for number, records in enumerate(self.documents):
+            floor = characters - characters // (len(self.documents) - number)
+            for text in _texts(records, field, Counter()):
+                yield text
+                if (characters := characters - len(text)) <= floor:
+                    break
+
+
+def _shards_in(folder: Path, split: str) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SHARDS)
+    word = "train" if split == "train" else "test"
+    if files and not (files := [path for path in files if word in path.name]):
+        raise rcp.SettingError(
+            split, f"no shard in {folder} has '{word}' in its name", "Name the files with a glob."
+        )
+    return files
+
+
+def _texts(records: Records, field: str, counts: Counter[str]) -> Iterable[str]:
+    texts = (text for (text,) in records.read([field]))
+    if isinstance(records.origin, Path) and format_of(records.origin) not in STRUCTURED:
+        return _articles(texts, counts)
+    return texts
+
+
+def _articles(lines: Iterable[str], counts: Counter[str]) -> Iterator[str]:
+    """A blank line ends an article."""
+    article: list[str] = []
+    size = 0
+    for line in lines:
+        text = line.strip()
+        if article and (not text or size > _ARTICLE_CHARACTERS):
+            counts["cuts in very long articles"] += bool(text)
+            yield " ".join(article)
+            article, size = [], 0
+        if text:
+            article.append(text)
+            size += len(text)
+    if article:
+        yield " ".join(article)

@@ -1,0 +1,80 @@
+"""The two kinds of prepared split: rows of text, and shards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import rcp
+from rcp_masked_lm.batch import MaskedBatch, Tokens
+from rcp_masked_lm.masking import Corrupted, Masking
+from rcp_masked_lm.shards import Shards, joined
+from rcp_text.batching import shuffled_rows
+from rcp_text.sequences import Sequences
+from rcp_text.tokenizer import chunks
+
+EVALUATION_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    batch_size: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class TextRows:
+    summary: rcp.Summary
+    rows: Sequences
+    masking: Masking
+    shuffle: Shuffle | None
+    """None for evaluation, which takes `summary.examples` rows at even distances."""
+    unigram_nll: NDArray[np.float32] | None = None
+
+    def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
+        sizes = self.rows.lengths() + 2
+        if self.shuffle:
+            return shuffled_rows(sizes, self.shuffle.batch_size, self.shuffle.seed, state)
+        wanted = self.summary.examples or 0
+        chosen = (number * len(sizes) // wanted for number in range(wanted))
+        return (rcp.Step(rows, sizes[rows].tolist()) for rows in chunks(chosen, EVALUATION_ROWS))
+
+    def load(self, examples: Sequence[int], seeds: Sequence[int]) -> MaskedBatch:
+        rows = self.masking.corrupt(*self.rows.take(examples), seeds)
+        return _batch(rows, self.masking.mask_id, self.unigram_nll)
+
+
+@dataclass(frozen=True)
+class ShardRows:
+    summary: rcp.Summary
+    shards: Shards
+    mask_id: int | None
+    shuffle: Shuffle | None
+    """None for evaluation, which takes the first `summary.examples` rows."""
+
+    def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
+        if self.shuffle:
+            return self.shards.shuffled(self.shuffle.batch_size, self.shuffle.seed, state)
+        steps = chunks(islice(self.shards.in_order(), self.summary.examples), EVALUATION_ROWS)
+        return (rcp.Step(rows, [len(row.ids) for row in rows]) for rows in steps)
+
+    def load(self, examples: Sequence[Corrupted], seeds: Sequence[int]) -> MaskedBatch:
+        return _batch(joined(examples), self.mask_id, None)
+
+
+def _batch(
+    rows: Corrupted, mask_id: int | None, unigram_nll: NDArray[np.float32] | None
+) -> MaskedBatch:
+    return MaskedBatch(
+        Tokens.of(rows.ids, rows.lengths, rows.types),
+        torch.from_numpy(rows.places),
+        torch.from_numpy(rows.targets),
+        None if mask_id is None else torch.from_numpy(rows.ids[rows.places] == mask_id),
+        None if unigram_nll is None else torch.from_numpy(unigram_nll[rows.targets]),
+    )
