@@ -16,9 +16,9 @@ from rcp._cli import options
 from rcp._console import Console, printable
 from rcp._errors import InputError
 from rcp._run.disk import to_json
-from rcp._run.stored import StoredRun, weights_name
+from rcp._run.stored import StoredRun
 from rcp._run.summary import score_lines
-from rcp._training.loading import stored_task
+from rcp._training.loading import score, stored_task
 
 _LINES_AT_ONCE = 2000
 
@@ -41,20 +41,7 @@ def evaluate(
     For other data, pass --set data.test=PATH.
     """
     stored = StoredRun.open(run, Console().say, checkpoint, overrides)
-    task = stored_task(stored)
-    names = [split] if split else ["test", "valid"]
-    for name in names:
-        if (found := task.data.split(name)) is not None:
-            break
-    else:
-        raise InputError(f"the recipe has no {names[0]} data", f"Pass --set data.{names[0]}=PATH.")
-    evaluation = task.evaluate(name, found)
-    result = {
-        "profile": stored.recipe.profile,
-        "checkpoint": weights_name(stored.checkpoints),
-        **evaluation,
-        "metrics": {name: evaluation["metrics"]},
-    }
+    result = score(stored, stored_task(stored), split)
     click.echo(
         to_json(result, 2).rstrip() if as_json else printable("\n".join(score_lines(result)))
     )

@@ -9,6 +9,7 @@ import itertools
 import json
 import textwrap
 from dataclasses import dataclass
+from typing import Any
 
 from rcp._recipe.values import describe, field_types, written
 
@@ -22,15 +23,13 @@ class Setting:
 
 
 def settings_of(component: type) -> list[Setting]:
-    hints, docs = field_types(component), _attribute_docs(component)
+    hints, docs = field_types(component), attribute_docs(component)
     found = []
     for field in dataclasses.fields(component):
-        value = field.default
-        if field.default_factory is not dataclasses.MISSING:
-            value = field.default_factory()
-        default = "required" if value is dataclasses.MISSING else "unset"
-        if value not in (None, dataclasses.MISSING):
-            default = json.dumps(written(value), ensure_ascii=False)
+        needed = field.default is field.default_factory is dataclasses.MISSING
+        default = "required" if needed else "unset"
+        if (value := default_of(field)) is not None:
+            default = json.dumps(value, ensure_ascii=False)
         if field.init:
             found.append(
                 Setting(field.name, describe(hints[field.name]), default, docs.get(field.name, ""))
@@ -42,7 +41,15 @@ def summary_of(component: type) -> str:
     return (inspect.getdoc(component) or "").partition("\n")[0]
 
 
-def _attribute_docs(component: type) -> dict[str, str]:
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """As TOML data; None if there is none."""
+    value = field.default
+    if field.default_factory is not dataclasses.MISSING:
+        value = field.default_factory()
+    return None if value is None or value is dataclasses.MISSING else written(value)
+
+
+def attribute_docs(component: type) -> dict[str, str]:
     """The string that follows each field, which Python itself discards."""
     docs = {}
     for owner in reversed(component.__mro__[:-1]):
