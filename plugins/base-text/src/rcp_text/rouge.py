@@ -1,0 +1,45 @@
+"""The `rouge` evaluator."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import rcp
+from rcp_text.scoring import HasTexts, generated
+
+_KINDS = ("rouge1", "rouge2", "rougeL")
+
+
+@dataclass(frozen=True)
+class Rouge:
+    """`rouge1`, `rouge2` and `rougeL` of the generated texts: the mean F1, times 100.
+
+    Words are runs of the letters a to z and digits, in either case, so it suits English only.
+    """
+
+    stem: bool = False
+    """Compare words by their Porter stems."""
+    valid_examples: int | None = None
+    """Decode only the first so many validation examples. The test data is always scored whole."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "valid_examples", above=0)
+
+    @rcp.hookimpl
+    def evaluate(
+        self, data: HasTexts, split: str, generate: Callable[[Sequence[str]], list[str]]
+    ) -> rcp.Scores:
+        from rouge_score.rouge_scorer import RougeScorer
+        from rouge_score.tokenizers import DefaultTokenizer
+
+        samples = generated(data, split, generate, self.valid_examples)
+        # Left to choose its own tokenizer, the scorer logs through absl, which takes over logging.
+        scorer = RougeScorer(_KINDS, tokenizer=DefaultTokenizer(self.stem))
+        scores = [scorer.score(sample.reference, sample.output) for sample in samples]
+        metrics = {kind: 100 * fmean(score[kind].fmeasure for score in scores) for kind in _KINDS}
+        version = importlib.metadata.version("rouge-score")
+        how = f"rouge-score {version}, mean F1 of {len(samples):,}, stem:{'yes' if self.stem else 'no'}"
+        return rcp.Scores(metrics, dict.fromkeys(_KINDS, how), samples[:5])

@@ -1,0 +1,50 @@
+"""Writing a model as one safetensors file under the original's names, with its tokenizer."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import rcp
+from rcp_block_diffusion.checkpoint_files import CONFIG_FILE, WEIGHT_FILES
+from rcp_block_diffusion.components import E2d2, ModelSettings
+from rcp_block_diffusion.data import PromptedData
+from rcp_block_diffusion.importing import DATA_KEYS, EMBEDDING, our_name
+from rcp_block_diffusion.model import Model
+from rcp_torch.foreign import load_foreign
+from rcp_torch.tensor_files import distinct_state, write_tensors
+
+
+def their_name(name: str, baseline: bool) -> str:
+    stack, _, rest = ("encoder.embed_tokens.weight" if name == EMBEDDING else name).partition(".")
+    return f"backbone.{'model' if baseline else stack}.model.{rest}"
+
+
+def export(
+    model: Model, settings: ModelSettings, data: PromptedData, format: str | None, folder: Path
+) -> str:
+    if format not in (None, "safetensors"):
+        raise rcp.InputError(f"this model has no format '{format}'", "Its only one is safetensors.")
+    weights, file, codec = distinct_state(model), folder / WEIGHT_FILES[0], data.codec
+    baseline = not isinstance(settings, E2d2)
+    write_tensors(file, {their_name(name, baseline): w.cpu() for name, w in weights.items()})
+    codec.vocabulary.export(folder)
+    own = {key: value for key, value in asdict(settings).items() if "pretrained" not in key}
+    config = {
+        **{f"{role}_token_id": getattr(codec, role) for role in ("bos", "eos", "mask")},
+        "vocab_size": data.vocab_size,
+        "rcp": {
+            "use": type(settings).__name__.lower(),
+            "model": own | model.shape.sizes(),
+            "data": {key: getattr(data.settings, key) for key in DATA_KEYS},
+        },
+    }
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+
+    stored = {our_name(name): tensor for name, tensor in load_foreign(file).items()}
+    if stored.keys() != weights.keys() or not all(
+        w.cpu().equal(stored[n]) for n, w in weights.items()
+    ):
+        raise rcp.RunError(f"{file.name} does not read back as written", "Check the disk.")
+    return f"{len(weights)} tensors, read back equal, and the tokenizer. `rcp import` takes the folder."

@@ -1,0 +1,97 @@
+"""Starting from the layers of a Qwen3 or Llama model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import rcp
+from rcp_block_diffusion.components import E2d2, ModelSettings
+from rcp_block_diffusion.layers import Stack
+from rcp_block_diffusion.model import EncoderDecoder, Model
+from rcp_block_diffusion.shape import Shape
+from rcp_text.pretrained import fetching, kept_config
+from rcp_text.vocabulary import Vocabulary
+
+
+def keep_tokenizer(name: str, context: rcp.Context) -> None:
+    """A folder of weights alone leaves the choice to `data.tokenizer`."""
+    if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+        context.log(f"{name} has no tokenizer: data.tokenizer must be the one it was trained with.")
+    elif not Vocabulary.kept(context):
+        Vocabulary.named(name, context)
+        context.log(f"The tokenizer is that of {name}, whatever data.tokenizer says.")
+
+
+def shape_of(settings: ModelSettings, context: rcp.Context) -> Shape:
+    assert settings.pretrained
+    config = kept_config(settings.pretrained, context)
+    if fault := _fault(config):
+        raise rcp.InputError(
+            f"model.pretrained: {settings.pretrained} {fault}",
+            "Choose a Qwen3 or Llama model with tied embeddings, such as Qwen/Qwen3-0.6B-Base or"
+            " HuggingFaceTB/SmolLM2-135M.",
+        )
+    shape = Shape(
+        hidden_size=config.hidden_size,
+        ffn_size=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_size=config.head_dim,
+        qk_norm=config.model_type == "qwen3",
+        rope_base=config.rope_parameters["rope_theta"],
+        norm_eps=config.rms_norm_eps,
+    )
+    if changed := [f"{k} = {v}" for k, v in shape.sizes().items() if v != getattr(settings, k)]:
+        context.log(f"From {settings.pretrained}, in place of the recipe's: {', '.join(changed)}.")
+    return shape
+
+
+@torch.no_grad()
+def load(model: Model, settings: ModelSettings, context: rcp.Context) -> None:
+    """Rows of the embedding that the pretrained model lacks keep their random start."""
+    name = settings.pretrained
+    assert name
+    with fetching(name, "the weights"):
+        from transformers import AutoModel
+
+        source, report = AutoModel.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if report["missing_keys"]:
+        raise rcp.InputError(f"{name} lacks {min(report['missing_keys'])}", "Fetch it again.")
+    ours, theirs = model.embedding.weight, source.embed_tokens.weight
+    ours[: len(theirs)] = theirs[: len(ours)]
+    if len(ours) != len(theirs):
+        context.log(f"{name} has {len(theirs):,} embeddings, and data.vocab_size is {len(ours):,}.")
+    _fill(model.encoder, source, settings)
+    wanted = isinstance(settings, E2d2) and settings.pretrained_decoder
+    if wanted and isinstance(model, EncoderDecoder) and model.decoder:
+        _fill(model.decoder, source, settings)
+
+
+def _fill(stack: Stack, source: Any, settings: ModelSettings) -> None:
+    count, layers = len(stack.layers), list(source.layers)
+    if count > len(layers):
+        raise rcp.InputError(
+            f"{settings.pretrained} has {len(layers)} layers, and [model] asks for {count}",
+            "Ask for no more than it has.",
+        )
+    chosen = layers[:count] if settings.pretrained_layers == "first" else layers[-count:]
+    for ours, theirs in zip([*stack.layers, stack.norm], [*chosen, source.norm], strict=True):
+        ours.load_state_dict(theirs.state_dict())
+
+
+def _fault(config: Any) -> str | None:
+    if config.model_type not in ("qwen3", "llama"):
+        return f"is a {config.model_type} model"
+    faults = {
+        "has a head apart from its embedding": not config.tie_word_embeddings,
+        "has biases": config.attention_bias or getattr(config, "mlp_bias", False),
+        "does not use SiLU": config.hidden_act != "silu",
+        "scales its rotary embedding": config.rope_parameters["rope_type"] != "default",
+        "has a sliding window": getattr(config, "use_sliding_window", False),
+    }
+    return next((fault for fault, found in faults.items() if found), None)

@@ -1,0 +1,42 @@
+"""The sizes of a layer, which all four models share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import rcp
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The defaults are the paper's, for CNN/DailyMail."""
+
+    hidden_size: int = 256
+    """The width of the model."""
+    ffn_size: int = 768
+    """The width inside a feed-forward layer."""
+    heads: int = 16
+    """Query heads."""
+    kv_heads: int = 8
+    """Key and value heads."""
+    head_size: int = 128
+    """The width of a head, which need not be `hidden_size / heads`."""
+    qk_norm: bool = True
+    """Normalise each head's queries and keys, as Qwen3 does and Llama does not."""
+    rope_base: float = 1e6
+    """The base of the rotary embedding's wavelengths."""
+    norm_eps: float = 1e-6
+    """Added under the root in RMS norm."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, *self.sizes().keys() - {"qk_norm"}, above=0)
+        if self.heads % self.kv_heads:
+            raise rcp.SettingError(
+                "kv_heads", f"{self.kv_heads} does not divide the {self.heads} heads", "Change one."
+            )
+        if self.head_size % 2:
+            raise rcp.SettingError("head_size", "is odd", "Rotary embedding needs an even one.")
+
+    def sizes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Shape)}
