@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +24,7 @@ _REPORT_SECONDS = 60
 @dataclass(frozen=True)
 class Tokenized:
     sequences: Sequences
-    """One for each text, in order, without special tokens. An empty text gives an empty one."""
+    """One for each text, in order, even for an empty text."""
     counts: Counter[str]
     """What the reader counted."""
 
@@ -35,11 +35,13 @@ def tokenized(
     tokenizer: Tokenizer,
     name: str,
     log: Callable[[str], None],
+    opening: Sequence[int] = (),
 ) -> Tokenized:
     """The ids of `texts`, from the token cache. They are read only if it lacks them.
 
     `key` is JSON that covers all that shapes the texts, such as a file's fingerprint and a field.
     `texts` may count what it skips in the counter that it is given. `name` is for the log.
+    The ids of `opening` go in front of every text's.
     """
 
     def build(folder: Path) -> None:
@@ -48,14 +50,14 @@ def tokenized(
         done, reported = 0, time.monotonic()
         with SequenceWriter(folder / "ids", tokenizer.size) as writer:
             for rows in encoded(texts(counts), tokenizer):
-                writer.extend(rows)
+                writer.extend([[*opening, *row] for row in rows] if opening else rows)
                 done += sum(map(len, rows))
                 if time.monotonic() - reported > _REPORT_SECONDS:
                     log(f"  {done:,} tokens so far")
                     reported = time.monotonic()
         (folder / "counts.json").write_text(json.dumps(counts))
 
-    folder = cached("documents-1", [key, tokenizer.fingerprint], build, log)
+    folder = cached("documents-1", [key, tokenizer.fingerprint, list(opening)], build, log)
     counts = Counter(json.loads((folder / "counts.json").read_bytes()))
     return Tokenized(Sequences.open(folder / "ids"), counts)
 

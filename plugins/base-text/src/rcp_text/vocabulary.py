@@ -103,6 +103,10 @@ class Vocabulary(Tokenizer):
         added = self._inner.get_added_tokens_decoder()
         return sorted(number for number, token in added.items() if token.special)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """The text with its special tokens, to show what a model sees."""
+        return self._inner.decode(list(ids), skip_special_tokens=False)
+
     def export(self, folder: Path) -> None:
         """Copy its files into an exported model's folder."""
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)

@@ -1,0 +1,168 @@
+"""From the `[model]` settings to a `transformers` configuration and its model."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import rcp
+from rcp_patch_lm.components import CausalLm, ModelSettings, PretrainedCausalLm
+from rcp_patch_lm.data import PackedData
+from rcp_patch_lm.model import adapt
+from rcp_text.pretrained import fetching, kept_config
+from rcp_text.vocabulary import Vocabulary
+from rcp_torch.ops import Ops
+
+# What architectures call each size, where `attribute_map` does not say.
+_SIZES = {
+    "hidden_size": ("hidden_size",),
+    "ffn_size": ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff"),
+    "layers": ("num_hidden_layers",),
+    "heads": ("num_attention_heads",),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+}
+
+
+def new_model(settings: CausalLm, data: PackedData, ops: Ops) -> Any:
+    if settings.architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise rcp.SettingError(
+            "architecture",
+            f"transformers has no causal model '{settings.architecture}'",
+            _nearest(settings.architecture, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        )
+    kind = transformers.CONFIG_MAPPING[settings.architecture]
+    known = _fields(kind)
+    values: dict[str, Any] = {"vocab_size": data.vocab_size}
+    for key, names in _SIZES.items():
+        name = next((known[name] for name in names if name in known), None)
+        if (size := getattr(settings, key)) and not name:
+            raise rcp.SettingError(
+                key,
+                f"a {settings.architecture} configuration has no such size",
+                f"Pass --set model.{key}=none, and give its own fields in model.config.",
+            )
+        if name and (size := size or (key == "kv_heads" and settings.heads)):
+            values[name] = size
+    implied: dict[str, Any] = {
+        "max_position_embeddings": data.settings.positions,
+        # A padding id would freeze its row of the embedding, and no row here is padding.
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+    }
+    if settings.hidden_size and settings.heads:
+        implied["head_dim"] = settings.hidden_size // settings.heads
+    values |= {known[name]: value for name, value in implied.items() if name in known}
+    with _explained():
+        config = kind(**values | _changes(settings, known))
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        return _finish(model, settings, data, ops)
+
+
+def pretrained_model(
+    settings: PretrainedCausalLm, data: PackedData, ops: Ops, context: rcp.Context, fresh: bool
+) -> Any:
+    name = settings.pretrained
+    config = kept_config(name, context, settings.remote_code)
+    options = {"dtype": torch.float32, "trust_remote_code": settings.remote_code}
+    if changes := _changes(settings, _fields(type(config))):
+        with _explained():
+            config = type(config).from_dict(config.to_dict() | changes)
+    if fresh and not settings.random_weights:
+        _require_own_tokenizer(settings, data)
+        with fetching(name, "the weights"):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                name, config=config, output_loading_info=True, **options
+            )
+        if missing := sorted(report["missing_keys"]):
+            context.log(f"{name} lacks {len(missing)} tensors, which are new: {missing[0]}, ...")
+    else:
+        with fetching(name, "a causal model from the configuration"):
+            model = transformers.AutoModelForCausalLM.from_config(config, **options)
+    with _explained():
+        return _finish(model, settings, data, ops)
+
+
+def longest_row(config: Any) -> int | None:
+    """The most positions that the model is made for."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def _finish(model: Any, settings: ModelSettings, data: PackedData, ops: Ops) -> Any:
+    if data.settings.positions > (longest := longest_row(model.config) or torch.inf) > 0:
+        raise rcp.InputError(
+            f"a row has {data.settings.positions:,} positions, and the model has {longest:,}",
+            "Lower data.sequence_tokens, or raise model.config.max_position_embeddings.",
+        )
+    ids = Vocabulary.kept(data.context) or data.model_tokenizer
+    rows = model.get_input_embeddings().weight.shape[0]
+    if ids and ids.size > rows:
+        raise rcp.InputError(
+            f"the tokenizer has {ids.size:,} ids, and the model has {rows:,}",
+            "Set data.tokenizer to the model's own.",
+        )
+    if getattr(model.config, "output_router_logits", False):
+        raise rcp.SettingError(
+            "config",
+            "the model asks for a router loss, which next_patch does not add",
+            "To train without one, pass --set model.config.output_router_logits=false.",
+        )
+    # What a model's authors chose for decoding must not alter the [generate] table.
+    model.generation_config = transformers.GenerationConfig()
+    if settings.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return adapt(model, ops, data.settings.patch_size)
+
+
+def _fields(kind: Any) -> dict[str, str]:
+    """Every name that a configuration takes, and the field that it means."""
+    names = inspect.signature(kind.__init__).parameters
+    return {name: name for name in names if name not in ("self", "kwargs")} | kind.attribute_map
+
+
+def _changes(settings: ModelSettings, known: Mapping[str, str]) -> dict[str, Any]:
+    for name in settings.config.keys() - known.keys():
+        raise rcp.SettingError(
+            "config", f"this architecture has no field '{name}'", _nearest(name, known)
+        )
+    return {known[name]: value for name, value in settings.config.items()}
+
+
+def _nearest(wrong: str, names: Mapping[str, Any]) -> str:
+    near = get_close_matches(wrong, names, n=1)
+    return f"Did you mean '{near[0]}'?" if near else "See the documentation of transformers."
+
+
+def _require_own_tokenizer(settings: PretrainedCausalLm, data: PackedData) -> None:
+    """With other ids, training would run, and the pretrained weights would mean nothing."""
+    if (own := data.model_tokenizer) is None:
+        if not data.settings.tokenizer:
+            raise rcp.InputError(
+                f"{settings.pretrained} has no tokenizer",
+                "Set data.tokenizer to the one that it was trained with.",
+            )
+    elif own.spell(range(own.size)) != data.tokenizer.spell(range(own.size)):
+        raise rcp.InputError(
+            f"data.tokenizer is not the tokenizer of {settings.pretrained}",
+            "Use the model's own with --set data.tokenizer=none.",
+        )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except (rcp.InputError, MemoryError):
+        raise
+    except Exception as error:  # Each architecture checks its fields in its own way.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise rcp.InputError(
+            f"transformers cannot build or run this model: {cause[:400]}",
+            "Check the sizes in [model], and model.config.",
+        ) from error

@@ -1,0 +1,131 @@
+"""The settings of the models and of the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import rcp
+from rcp_patch_lm.packed_text import require_folder
+
+if TYPE_CHECKING:
+    from rcp_patch_lm.data import PackedData
+    from rcp_torch.ops import Ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """What both kinds of causal model have."""
+
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """Further fields of the `transformers` configuration, such as `{rms_norm_eps = 1e-5}`."""
+    checkpointing: bool = rcp.operational(False)
+    """Compute each layer's activations again in the backward pass, to save memory."""
+
+    @rcp.hookimpl
+    def import_checkpoint(self, path: Path, context: rcp.Context) -> rcp.Imported:
+        from rcp_patch_lm.convert import import_checkpoint
+
+        return import_checkpoint(path, context)
+
+    @rcp.hookimpl
+    def export(self, model: Any, data: PackedData, format: str | None, folder: Path) -> str:
+        from rcp_patch_lm.convert import export
+
+        if format not in (None, "transformers"):
+            raise rcp.InputError(f"there is no format '{format}'", "Choose from: transformers.")
+        return export(model, data, folder, getattr(self, "remote_code", False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CausalLm(ModelSettings):
+    """A new `transformers` causal model. A size that is not set keeps the architecture's own."""
+
+    architecture: str = "llama"
+    """The `model_type` in `transformers`, such as `"qwen3"`, `"gpt2"` or `"mamba"`."""
+    hidden_size: int | None = None
+    """The width of the model."""
+    ffn_size: int | None = None
+    """The width inside a feed-forward layer."""
+    layers: int | None = None
+    """Decoder layers."""
+    heads: int | None = None
+    """Attention heads."""
+    kv_heads: int | None = None
+    """Heads of keys and values, where the architecture groups them. Unset, as many as `heads`."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "hidden_size", "ffn_size", "layers", "heads", "kv_heads", above=0)
+        for key, divisor in (("hidden_size", "heads"), ("heads", "kv_heads")):
+            whole, part = getattr(self, key), getattr(self, divisor)
+            if whole and part and whole % part:
+                raise rcp.SettingError(
+                    key, f"{whole} is not a multiple of {divisor}, {part}", "Change one of them."
+                )
+
+    @rcp.hookimpl
+    def build_model(self, data: PackedData, ops: Ops) -> Any:
+        from rcp_patch_lm.building import new_model
+
+        return new_model(self, data, ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainedCausalLm(ModelSettings):
+    """A `transformers` causal model from the Hub or a folder, with its tokenizer."""
+
+    pretrained: rcp.NameOrPath
+    """The model's name on the Hub, or its folder."""
+    random_weights: bool = False
+    """Take its configuration and tokenizer only, and train from scratch."""
+    remote_code: bool = False
+    """Allow the model's repository to run its own code."""
+
+    @rcp.hookimpl
+    def check_inputs(self) -> None:
+        require_folder("pretrained", self.pretrained)
+
+    @rcp.hookimpl
+    def keep_assets(self, context: rcp.Context) -> None:
+        from rcp_patch_lm.data import keep_model_tokenizer
+        from rcp_text.pretrained import kept_config
+
+        kept_config(self.pretrained, context, self.remote_code)
+        keep_model_tokenizer(self.pretrained, context, self.remote_code)
+
+    @rcp.hookimpl
+    def build_model(self, data: PackedData, ops: Ops, context: rcp.Context, fresh: bool) -> Any:
+        from rcp_patch_lm.building import pretrained_model
+
+        return pretrained_model(self, data, ops, context, fresh)
+
+
+@dataclass(frozen=True)
+class NextToken:
+    """Continues each prompt, a token at a time, until its document ends."""
+
+    max_tokens: int = 128
+    """The most tokens to add."""
+    temperature: float = 1.0
+    """Divides the logits; 0 always takes the likeliest token."""
+    top_k: int = 0
+    """Draw among this many of the likeliest tokens; 0 means all."""
+    top_p: float = 1.0
+    """Draw among the fewest tokens that have this much probability together."""
+    batch_size: int = 32
+    """Prompts that are continued at once: a cap on memory."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "max_tokens", "batch_size", above=0)
+        rcp.require_range(self, "temperature", "top_k", at_least=0)
+        rcp.require_range(self, "top_p", above=0, at_most=1)
+
+    @rcp.hookimpl
+    def generate(
+        self, model: Any, data: PackedData, prompts: Sequence[str], seeds: Sequence[int]
+    ) -> list[str]:
+        from rcp_patch_lm.sampler import complete
+
+        return complete(model, data, prompts, seeds, self)

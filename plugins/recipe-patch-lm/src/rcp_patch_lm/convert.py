@@ -1,0 +1,95 @@
+"""To and from `transformers` folders, which is also what the original project writes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import rcp
+from rcp_patch_lm import model as patched
+from rcp_patch_lm.batch import Batch
+from rcp_patch_lm.building import longest_row
+from rcp_patch_lm.data import PackedData
+from rcp_text.pretrained import fetching, kept_config
+from rcp_text.vocabulary import Vocabulary
+from rcp_torch.device import to_device
+from rcp_torch.tensor_files import distinct_state
+
+_PAPER_POSITIONS, _PAPER_ROWS = 2048, 1024
+_TOLERANCE = 1e-4
+
+
+def import_checkpoint(path: Path, context: rcp.Context) -> rcp.Imported:
+    folder = (path if path.is_dir() else path.parent).resolve()
+    if not (folder / "config.json").is_file():
+        raise rcp.InputError(
+            f"{folder} has no config.json", "Give the folder that the original's Trainer saved."
+        )
+    config = kept_config(str(folder), context)
+    with fetching(str(folder), "the weights"):
+        # Its pickles are read with `weights_only`. It also maps older names to today's.
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    for fault, key in (("lack", "missing_keys"), ("also have", "unexpected_keys")):
+        if report[key]:
+            raise rcp.InputError(
+                f"the weights in {folder} do not fit its config.json: they {fault}"
+                f" {min(report[key])}",
+                "Check that the folder was copied whole.",
+            )
+    try:
+        Vocabulary.named(str(folder), context)
+    except rcp.InputError:
+        context.log(f"{folder} has no usable tokenizer: name one with --set data.tokenizer=NAME.")
+    patch_size = getattr(config, "patch_size", 1)
+    tokens = patch_size * min(longest_row(config) or _PAPER_POSITIONS, _PAPER_POSITIONS)
+    settings = {
+        "model.use": "pretrained_causal_lm",
+        "model.pretrained": str(folder),
+        "data.tokenizer": str(folder),
+        "data.vocab_size": model.get_input_embeddings().weight.shape[0],
+        "data.patch_size": patch_size,
+        "data.sequence_tokens": tokens,
+        "data.batch_tokens": tokens * max(_PAPER_ROWS // patch_size, 1),
+    }
+    return rcp.Imported(distinct_state(model), settings)
+
+
+def export(model: Any, data: PackedData, folder: Path, remote_code: bool) -> str:
+    config, tokenizer = model.config, data.tokenizer
+    eos = tokenizer.special("eos")
+    config.bos_token_id, config.eos_token_id = data.bos, data.bos if eos is None else eos
+    config.patch_size = data.settings.patch_size
+    # Training puts BOS between documents, so that is how the model ends one.
+    ends = sorted({data.bos, config.eos_token_id})
+    model.generation_config = transformers.GenerationConfig(
+        bos_token_id=data.bos, eos_token_id=ends, pad_token_id=data.bos
+    )
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    tokenizer.export(folder)
+    for file in folder.glob("*.safetensors"):
+        # safetensors ignores the user's umask.
+        file.chmod((folder / "config.json").stat().st_mode)
+
+    with fetching(str(folder), "the export"):
+        stock = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, trust_remote_code=remote_code
+        )
+    size = (2, min(data.settings.positions, 64))
+    ids = torch.randint(tokenizer.size, size, generator=torch.Generator().manual_seed(0))
+    ours = patched.logits(model, to_device(Batch.of(ids, 1), model.device)).cpu()
+    difference = float((stock(ids).logits - ours).abs().max())
+    if not difference <= _TOLERANCE * max(float(ours.abs().max()), 1):
+        raise rcp.RunError(
+            f"the export's logits differ from the run's by {difference:.2g}",
+            "Nothing was written. The run's own weights are under checkpoints/.",
+        )
+    report = f"{type(stock).__name__}, whose logits differ from the run's by {difference:.1g}"
+    if config.patch_size > 1:
+        report += f". It was last trained on patches of {config.patch_size}, not on tokens"
+    return report

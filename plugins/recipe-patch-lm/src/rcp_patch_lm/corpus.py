@@ -1,0 +1,106 @@
+"""The documents of a split: the records of its shards, with long ones cut up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import rcp
+from rcp_patch_lm.packed_text import PackedText
+from rcp_text.records import BadRecords
+from rcp_text.streams import Bookmark, Shard
+from rcp_text.vocabulary import Vocabulary
+
+DOCUMENT_WORDS = 10_000
+GROUP_DOCUMENTS = 1000
+"""Documents that are packed together. What is left over after their last whole row is dropped."""
+
+_WHOLE = (0.0, 1.0)
+# With this many shards, rounding to whole ones moves a share's end by 3% of the data at most.
+_MANY_SHARDS = 16
+# Multiples of this spread evenly over [0, 1), however few are taken.
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+class Position(NamedTuple):
+    """The place just before a document."""
+
+    shard: int = 0
+    bookmark: Bookmark = Bookmark()
+    piece: int = 0
+    """Documents before it that were cut from the same record."""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    shards: Sequence[Shard]
+    fields: tuple[str, ...]
+    max_bad_records: int
+    share: tuple[float, float] = _WHOLE
+    """Of the records in each shard."""
+
+    @classmethod
+    def of(cls, shards: Sequence[Shard], settings: PackedText) -> Corpus:
+        fields = (settings.field,) if isinstance(settings.field, str) else settings.field
+        return cls(shards, fields, settings.max_bad_records)
+
+    def part(self, share: tuple[float, float]) -> Corpus:
+        """Parts whose shares do not overlap have no record in common."""
+        if len(self.shards) < _MANY_SHARDS:
+            return Corpus(self.shards, self.fields, self.max_bad_records, share)
+        first, end = (round(bound * len(self.shards)) for bound in share)
+        if first == end:
+            raise rcp.InputError(
+                f"data.train_share covers none of the {len(self.shards)} shards", "Widen it."
+            )
+        return Corpus(self.shards[first:end], self.fields, self.max_bad_records)
+
+    @property
+    def reading(self) -> list[Any]:
+        """All that shapes a shard's documents, besides its content."""
+        return [self.fields, self.share, self.max_bad_records, DOCUMENT_WORDS]
+
+    def key(self, shard: int) -> list[Any]:
+        """Names one shard's documents in the token cache."""
+        dealt_from = 0 if self.share == _WHOLE else shard
+        return [self.shards[shard].records.fingerprint, dealt_from, *self.reading]
+
+    def documents(
+        self, start: Position, skip: Callable[[str], None]
+    ) -> Iterator[tuple[Position, str]]:
+        """From `start` to the end of the last shard. `skip` gets a line for each bad record."""
+        yield from self._in_shard(start, skip)
+        for shard in range(start.shard + 1, len(self.shards)):
+            yield from self._in_shard(Position(shard), skip)
+
+    def texts(self, shard: int, skip: Callable[[str], None]) -> Iterator[str]:
+        """The documents of one shard."""
+        return (text for _, text in self._in_shard(Position(shard), skip))
+
+    def _in_shard(
+        self, start: Position, skip: Callable[[str], None]
+    ) -> Iterator[tuple[Position, str]]:
+        shard, done = self.shards[start.shard], start.piece
+        bad = BadRecords(self.max_bad_records, skip)
+        for bookmark, text in shard.texts(self.fields, start.bookmark, bad):
+            # Counting the shard too deals out files that hold one record each.
+            if self.share[0] <= (start.shard + bookmark.number) * _GOLDEN % 1 < self.share[1]:
+                for piece, document in enumerate(cut(text)[done:], done):
+                    yield Position(start.shard, bookmark, piece), document
+            done = 0
+
+
+def spelt(row: list[int], patch_size: int, tokenizer: Vocabulary) -> list[tuple[str, bool]]:
+    """A row for `rcp data`. Its first patch is never a target."""
+    return [(tokenizer.spell(row[:patch_size]), False), (tokenizer.spell(row[patch_size:]), True)]
+
+
+def cut(text: str) -> list[str]:
+    """Consecutive documents of at most `DOCUMENT_WORDS`, where a single space ends a word."""
+    if text.count(" ") < DOCUMENT_WORDS:
+        return [text]
+    words = text.split(" ")
+    starts = range(0, len(words), DOCUMENT_WORDS)
+    return [" ".join(words[start : start + DOCUMENT_WORDS]) for start in starts]

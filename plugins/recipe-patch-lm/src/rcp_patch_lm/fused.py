@@ -1,0 +1,97 @@
+"""Llama's layer, and those that differ from it only in biases and norms, on the ops table.
+
+A layer keeps its stock class as a base, its parameters, and its stock `forward` for generation.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rcp_torch.ops import Ops
+from rcp_torch.packing import Packing
+
+_FAMILY = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    packing: Packing
+    cos: Tensor
+    sin: Tensor
+
+
+def fits(config: Any) -> bool:
+    return (
+        config.model_type in _FAMILY
+        and config.hidden_act == "silu"
+        and not getattr(config, "sliding_window", None)
+        and not hasattr(config, "auto_map")
+    )
+
+
+def fuse(decoder: Any, ops: Ops) -> None:
+    for module in (decoder, *decoder.layers):
+        module.ops = ops
+    for layer in decoder.layers:
+        layer.__class__ = _fused_class(type(layer))
+
+
+def decode(decoder: Any, embedded: Tensor, packing: Packing) -> Tensor:
+    """The final norm's output for `[rows, positions, width]`. Rotary angles count positions."""
+    stream, branch = embedded.flatten(0, 1), None
+    cos, sin = decoder.rotary_emb(stream.new_empty(0, dtype=torch.float32), packing.positions[None])
+    half = cos.shape[-1] // 2
+    layout = _Layout(packing, cos[0, :, :half].contiguous(), sin[0, :, :half].contiguous())
+    for layer in decoder.layers:
+        branch, stream = layer(stream, branch=branch, layout=layout)
+    return _add_norm(decoder.ops, decoder.norm, branch, stream)[0].view(embedded.shape)
+
+
+@cache
+def _fused_class(stock: Any) -> type[nn.Module]:
+    def forward(self: Any, *inputs: Any, **named: Any) -> Any:
+        run = _layer if "layout" in named else stock.forward
+        return run(self, *inputs, **named)
+
+    return type(stock.__name__, (stock,), {"forward": forward})
+
+
+def _layer(
+    layer: Any, stream: Tensor, branch: Tensor | None, layout: _Layout
+) -> tuple[Tensor, Tensor]:
+    """Leaves its last branch for the next norm to add, so that both are one pass over memory."""
+    ops, mlp = layer.ops, layer.mlp
+    normed, stream = _add_norm(ops, layer.input_layernorm, branch, stream)
+    branch = _attend(ops, layer.self_attn, normed, layout)
+    normed, stream = _add_norm(ops, layer.post_attention_layernorm, branch, stream)
+    return mlp.down_proj(ops.swiglu(mlp.gate_proj(normed), mlp.up_proj(normed))), stream
+
+
+def _attend(ops: Ops, attention: Any, x: Tensor, layout: _Layout) -> Tensor:
+    query, key, value = (
+        project(x).unflatten(1, (-1, attention.head_dim))
+        for project in (attention.q_proj, attention.k_proj, attention.v_proj)
+    )
+    if hasattr(attention, "q_norm"):
+        query = ops.rms_norm(query, attention.q_norm.weight, attention.q_norm.variance_epsilon)
+        key = ops.rms_norm(key, attention.k_norm.weight, attention.k_norm.variance_epsilon)
+    query, key = (ops.rotary(heads, layout.cos, layout.sin) for heads in (query, key))
+    rate = attention.attention_dropout if attention.training else 0.0
+    mixed = ops.attention(query, key, value, layout.packing, layout.packing, True, rate)
+    return attention.o_proj(mixed.flatten(1))
+
+
+def _add_norm(ops: Ops, norm: Any, branch: Tensor | None, stream: Tensor) -> tuple[Tensor, Tensor]:
+    if branch is None:
+        normed = ops.rms_norm(stream, norm.weight, norm.variance_epsilon)
+    else:
+        normed, stream = ops.add_rms_norm(branch, stream, norm.weight, norm.variance_epsilon, 0.0)
+    if torch.is_autocast_enabled(device := stream.device.type):
+        # Autocast would make, and keep, a copy for each projection.
+        normed = normed.to(torch.get_autocast_dtype(device))
+    return normed, stream
