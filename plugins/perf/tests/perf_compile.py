@@ -103,8 +103,8 @@ def main(architecture):
     triton.runtime.driver.set_active(driver)
     kernels = {}
 
-    def compile_only(kernel, grid, warps, *arguments):
-        compiled = kernel.warmup(*arguments, grid=grid, num_warps=warps)
+    def compile_only(kernel, grid, warps, *arguments, **options):
+        compiled = kernel.warmup(*arguments, grid=grid, num_warps=warps, **options)
         kernels[compiled.hash] = compiled
 
     launch._launch, DEVICES["triton"] = compile_only, "meta"

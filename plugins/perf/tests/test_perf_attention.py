@@ -5,9 +5,11 @@ import math
 import pytest
 import torch
 from perf_harness import agree, kernel_mask, tensor
+from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rcp_perf import varlen
+from rcp_perf import flex, varlen
+from rcp_torch.device import to_device
 from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
 
@@ -67,7 +69,7 @@ def test_cpp_attention(
 
 def span_problem(kind, width=24):
     """Inputs, both packings and the spans."""
-    lengths = torch.tensor([150, 1, 9, 64])
+    lengths = torch.tensor([300, 1, 9, 64])
     queries, keys = Packing.of(lengths), Packing.of(2 * lengths)
     length = lengths.repeat_interleave(lengths)
     if kind == "blocks":
@@ -154,9 +156,8 @@ def test_flash_attention_is_called_as_its_schema_asks(query_lengths, key_lengths
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize(("query_lengths", "key_lengths", "causal"), CASES)
 def test_attention_without_padding_on_a_gpu(query_lengths, key_lengths, causal):
-    queries, keys = (
-        Packing(*(part.cuda() for part in vars(Packing.of(lengths)).values()))
-        for lengths in (query_lengths, key_lengths)
+    queries, keys = to_device(
+        (Packing.of(query_lengths), Packing.of(key_lengths)), torch.device("cuda")
     )
     inputs = [tensor((side.tokens, 2, 64), "cuda").half() for side in (queries, keys, keys)]
     results = []
@@ -167,3 +168,53 @@ def test_attention_without_padding_on_a_gpu(query_lengths, key_lengths, causal):
             [x.double() for x in (out, *torch.autograd.grad(out, leaves, inputs[0].to(dtype)))]
         )
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("kind", ["blocks", "random"])
+def test_the_block_mask_shows_each_query_just_its_spans(kind):
+    _, queries, keys, spans = span_problem(kind)
+    # With equal scores and one-hot values, the reference gives a weight for each key that is seen.
+    zeros, identity = torch.zeros(keys.tokens, 1, 1), torch.eye(keys.tokens).unsqueeze(1)
+    seen = reference(zeros[: queries.tokens], zeros, identity, queries, keys, False, spans=spans)
+    mask = flex.block_mask(queries, keys, spans)
+
+    def pairs(counts, numbers):
+        listed = torch.arange(numbers.shape[-1]) < counts[0, 0, :, None]
+        tiles = torch.zeros_like(listed).scatter(1, numbers[0, 0].long(), listed)
+        rows = tiles.repeat_interleave(flex.TILE, 0)[: queries.tokens]
+        return rows.repeat_interleave(flex.TILE, 1)[:, : keys.tokens]
+
+    partial = pairs(mask.kv_num_blocks, mask.kv_indices)
+    whole = pairs(mask.full_kv_num_blocks, mask.full_kv_indices)
+    each = mask.mask_mod(0, 0, torch.arange(queries.tokens)[:, None], torch.arange(keys.tokens))
+    assert torch.equal(whole | (partial & each), seen[:, 0] > 0)
+    assert not (whole & partial).any()
+    assert not (whole | partial).all()
+    assert whole.any() == (kind == "blocks")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_forward_with_a_mask_that_follows_its_spans():
+    inputs, queries, keys, spans = span_problem("blocks", width=16)
+    for _ in range(2):
+        got = flex.through(flex_attention, *inputs, queries, keys, spans)
+        torch.testing.assert_close(got, reference(*inputs, queries, keys, False, spans=spans))
+        spans[:, 0, 1] //= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("kind", ["blocks", "random"])
+def test_flex_attention_on_a_gpu(kind):
+    inputs, *layout = to_device(span_problem(kind, width=128), torch.device("cuda"))
+    results = []
+    for function, dtype in (
+        (flex.span_attention, torch.half),
+        (Ops().span_attention, torch.double),
+    ):
+        leaves = [x.half().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves, *layout)
+        grads = torch.autograd.grad(out, leaves, inputs[0].half().to(dtype))
+        results.append([x.double() for x in (out, *grads)])
+    torch.testing.assert_close(*results, rtol=1e-2, atol=2e-2)

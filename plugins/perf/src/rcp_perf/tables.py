@@ -47,7 +47,10 @@ def table(backend: str) -> Table:
         if not is_faster():
             del functions["linear"]
         return functions
-    return {**functions, "attention": varlen.attention}
+    # Importing flex attention brings in the compiler, which a run on a CPU need not wait for.
+    from rcp_perf import flex
+
+    return {**functions, "attention": varlen.attention, "span_attention": flex.span_attention}
 
 
 def toolchain(backend: str) -> str:

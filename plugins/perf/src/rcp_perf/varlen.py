@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rcp_perf.ops.inputs import PLAIN
+from rcp_perf.ops.inputs import PLAIN, product_dtype
 from rcp_torch.packing import Packing
 
 # Some consumer GPUs have no backward kernel with dropout for wider heads.
@@ -21,7 +21,7 @@ def attention(
     causal: bool = False,
     rate: float = 0.0,
 ) -> Tensor:
-    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
+    dtype = product_dtype(query)
     fits = (
         query.is_cuda
         and dtype in (torch.bfloat16, torch.float16)
@@ -31,7 +31,7 @@ def attention(
         and torch.cuda.get_device_properties(query.device).major >= 8
     )
     # Sequences of one length need no padding, and torch then picks the best of its kernels.
-    if not fits or (queries.is_full and keys.is_full):
+    if not fits or (queries.is_full and keys.is_full and query.shape[1] == key.shape[1]):
         return PLAIN.attention(query, key, value, queries, keys, causal, rate)
     return flash(query.to(dtype), key.to(dtype), value.to(dtype), queries, keys, causal, rate)
 

@@ -12,7 +12,7 @@ from rcp_perf.noise import Noise, draw_seed
 from rcp_perf.ops.inputs import PLAIN, blank, optional_rows, rows, suits
 from rcp_perf.ops.registered import Registered
 
-WIDEST_ON_GPU = 8192
+WIDEST_ON_GPU = 4096
 """A Triton program keeps a whole row in registers."""
 
 

@@ -149,14 +149,15 @@ class Trial:
             raise WrongResultError("its dropout does not have the rate that was asked for")
 
     def _span_attention(self) -> None:
-        lengths = [150, 9, 70]
-        queries, keys = self._packing(lengths), self._packing([2 * n for n in lengths])
-        sizes = torch.tensor(lengths, device=self.device)
-        block, length = queries.positions // 8 * 8, sizes.repeat_interleave(sizes)
-        bounds = 0 * block, block, length + block, length + length.minimum(block + 8)
-        spans = torch.stack(bounds, 1).view(-1, 2, 2).int()
-        inputs = [self._narrow(queries.tokens, 4, 64), *self._narrow(2, keys.tokens, 2, 64)]
-        self._same("span_attention", inputs, queries, keys, spans)
+        # At a second size, flex attention compiles the kernel that serves all further ones.
+        for lengths in ([150, 9, 70], [3, 290]):
+            queries, keys = self._packing(lengths), self._packing([2 * n for n in lengths])
+            sizes = torch.tensor(lengths, device=self.device)
+            block, length = queries.positions // 8 * 8, sizes.repeat_interleave(sizes)
+            bounds = 0 * block, block, length + block, length + length.minimum(block + 8)
+            spans = torch.stack(bounds, 1).view(-1, 2, 2).int()
+            inputs = [self._narrow(queries.tokens, 4, 64), *self._narrow(2, keys.tokens, 2, 64)]
+            self._same("span_attention", inputs, queries, keys, spans)
 
     def _packing(self, lengths: list[int]) -> Packing:
         return to_device(Packing.of(lengths), torch.device(self.device))

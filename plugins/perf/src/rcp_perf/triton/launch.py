@@ -51,9 +51,11 @@ class _Tiling(NamedTuple):
         _launch(kernel, grid, warps, *arguments, *self)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], warps: int, *arguments: Any) -> None:
+def _launch(
+    kernel: Any, grid: tuple[int, ...], warps: int, *arguments: Any, **options: int
+) -> None:
     with torch.cuda.device_of(next(x for x in arguments if isinstance(x, Tensor))):
-        kernel[grid](*arguments, num_warps=warps)
+        kernel[grid](*arguments, num_warps=warps, **options)
 
 
 def _power_of_two(least: int) -> int:
@@ -166,4 +168,7 @@ def cross_entropy(
     block = min(4096, max(_WARP_ELEMENTS, _power_of_two(width)))
     inputs = (*_strided(logits), bias, targets, smoothing, uniform, suppressed)
     shape = (width, targets.shape[1], with_gradient, block)
-    _launch(_cross_entropy, (rows,), block // _WARP_ELEMENTS, *inputs, nll, losses, *shape)
+    # Without the second pass, the assembler would spill registers to fit a third program at once.
+    options = {} if with_gradient else {"maxnreg": 64}
+    warps = block // _WARP_ELEMENTS
+    _launch(_cross_entropy, (rows,), warps, *inputs, nll, losses, *shape, **options)
