@@ -1,6 +1,8 @@
 """Fixtures for every test in the repository."""
 
 import os
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -15,7 +17,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 from hypothesis import settings
 
-from harness import Cli
+from harness import Cli, SmallDisk
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -35,3 +37,15 @@ def cli(tmp_path, monkeypatch):
     """The `rcp` command, in an empty working folder."""
     monkeypatch.chdir(tmp_path)
     return Cli()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 4 MB."""
+    disk = SmallDisk(tmp_path / "disk")
+    disk.path.mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk.path]
+    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+        pytest.skip("mounting a tmpfs needs root on Linux")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk.path], check=True)

@@ -1,6 +1,7 @@
 """Running `rcp` from tests, and reading what it leaves."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ from click.testing import CliRunner
 from rcp._cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
+TOY = ROOT / "tests/toy.toml"
 
 
 @dataclass
@@ -47,6 +49,17 @@ class Cli:
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-m", "rcp", *words(arguments, set)]
         return subprocess.Popen(command, text=True, env=env, **pipes)
+
+
+@dataclass
+class SmallDisk:
+    path: Path
+
+    def fill(self, leaving=0):
+        (self.path / "ballast").write_bytes(bytes(shutil.disk_usage(self.path).free - leaving))
+
+    def free(self):
+        (self.path / "ballast").unlink()
 
 
 def words(arguments, settings=None):
@@ -90,3 +103,15 @@ def wait_until(condition, child, seconds=300):
         assert child.poll() is None, child.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def untimed(folder):
+    """All rows of metrics, without what the clock adds."""
+    found = [*rows(folder), *rows(folder, "valid")]
+    return [{key: value for key, value in row.items() if key != "seconds"} for row in found]
+
+
+def assert_same_run(one, other):
+    assert tensors(one) == tensors(other)
+    assert tensors(one, "optimizer") == tensors(other, "optimizer")
+    assert untimed(one) == untimed(other)

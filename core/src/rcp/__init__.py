@@ -1,11 +1,13 @@
 """rcp's public interface: everything that a plugin needs. All other modules are private."""
 
+from rcp._api import ResolvedRecipe, TrainedRun, open_run, read_recipe, run
 from rcp._cache import cache_folder
 from rcp._engine import Engine, Totals, Update
 from rcp._errors import InputError, RunError, SettingError, require_range
 from rcp._hardware import visible_gpus
 from rcp._hooks import hookimpl
 from rcp._job import Job
+from rcp._recipe.schema import recipe_schema
 from rcp._types import (
     Context,
     DataSource,
@@ -33,6 +35,7 @@ __all__ = [
     "Loss",
     "NameOrPath",
     "Progress",
+    "ResolvedRecipe",
     "RunError",
     "Sample",
     "Scores",
@@ -43,10 +46,15 @@ __all__ = [
     "Steps",
     "Summary",
     "Totals",
+    "TrainedRun",
     "Update",
     "cache_folder",
     "hookimpl",
+    "open_run",
     "operational",
+    "read_recipe",
+    "recipe_schema",
     "require_range",
+    "run",
     "visible_gpus",
 ]

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rcp._secrets import redacted
+
 if TYPE_CHECKING:
     from rich.progress import Progress
 
@@ -26,6 +28,7 @@ class Console:
     def say(self, text: str) -> None:
         if self._silent:
             return
+        text = redacted(text)
         self.record(text)
         if self._bar:
             self._bar.console.out(printable(text), highlight=False)
@@ -39,7 +42,7 @@ class Console:
                 contextlib.suppress(OSError),
                 self._log_file.open("a", encoding="utf-8", errors="replace") as file,
             ):
-                file.write(printable(text) + "\n")
+                file.write(printable(redacted(text)) + "\n")
 
     def routine(self, text: str) -> None:
         """A line that the live display makes needless on a terminal."""
@@ -91,6 +94,6 @@ def duration(seconds: float) -> str:
 
 def figures(metrics: Mapping[str, float | None]) -> str:
     def shown(value: float | None) -> str:
-        return "nan" if value is None else f"{value:.2f}" if abs(value) >= 20 else f"{value:.4f}"
+        return "nan" if value is None else f"{value:.2f}" if abs(value) >= 13 else f"{value:.4f}"
 
     return "  ".join(f"{name} {shown(value)}" for name, value in metrics.items())

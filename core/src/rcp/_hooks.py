@@ -5,7 +5,7 @@ An implementation takes any subset of a hook's arguments, by name.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,10 @@ class _ModelHooks(_AnyHooks):
 
         Unless `fresh`, its weights will be overwritten or only counted: skip pretrained ones.
         """
+
+    @_optional
+    def keep_assets(self, context: Context) -> None:
+        """Before data is prepared, put what the model brings (a tokenizer) into the assets."""
 
     @_optional
     def import_checkpoint(self, path: Path, context: Context) -> Imported:
@@ -142,6 +146,23 @@ class _LaunchHooks(_AnyHooks):
         """
 
 
+class _TrackHooks(_AnyHooks):
+    @_required
+    def track(
+        self,
+        folder: Path,
+        settings: Mapping[str, Any],
+        step: int,
+        rows: Iterator[Mapping[str, Any]],
+    ) -> None:
+        """Follow a run, in a thread of its first process. An error here is only a warning.
+
+        The run goes on after `step`, which is 0 for a new one. `rows` gives every row of
+        `metrics.jsonl`: first those kept from before, then each new one, until training stops.
+        `settings` is the resolved recipe. Import and set up before asking for the first row.
+        """
+
+
 SPECS: dict[str, type] = {
     "model": _ModelHooks,
     "data": _DataHooks,
@@ -153,6 +174,7 @@ SPECS: dict[str, type] = {
     "kernels": _KernelsHooks,
     "engine": _EngineHooks,
     "launch": _LaunchHooks,
+    "track": _TrackHooks,
 }
 
 

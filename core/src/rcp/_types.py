@@ -63,7 +63,15 @@ class Summary:
 
 
 class Split(Protocol):
-    """One prepared part of the data. `plan` and `load` run in a background thread."""
+    """One prepared part of the data. `plan` and `load` run in a background thread.
+
+    For `rcp data`, a split may also have these two methods:
+
+    `spell(example, seed)` gives the example as the model sees it: a list of `(text, has_loss)`.
+
+    `inputs()` yields what each example, or each document of packed text, holds as `bytes`.
+    Equal ones in training and evaluation are reported as overlap. It may give None for a stream.
+    """
 
     @property
     def summary(self) -> Summary: ...

@@ -10,12 +10,14 @@ from typing import Any
 import click
 
 from rcp import _plugins
+from rcp._cli.summaries import summary_of
 from rcp._console import printable
 from rcp._errors import ExpectedError
 
 _BUILT_IN = {
     "run": ("run:run", "Prepare the data, train and evaluate; or resume."),
     "check": ("check:check", "Validate a recipe without running it."),
+    "data": ("data:data", "Prepare a recipe's data alone, and show what the model will see."),
     "plan": ("plan:plan", "Show the size, memory, disk and time that a recipe needs."),
     "eval": ("use:evaluate", "Score a run on a split."),
     "generate": ("use:generate", "Turn lines of standard input into lines of output."),
@@ -40,7 +42,7 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, summary) for name, (_, summary) in _BUILT_IN.items()]
-        rows += [(e.name, f"From {e.distribution}.") for e in _plugins.of_kind("command")]
+        rows += [(entry.name, summary_of(entry)) for entry in _plugins.of_kind("command")]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 

@@ -8,15 +8,26 @@ from pathlib import Path
 import click
 
 from rcp import _hardware
+from rcp._cli import completing
 from rcp._errors import InputError
 from rcp._recipe.resolved import Recipe
 from rcp._recipe.source import Source
 
-recipe = click.argument("recipe")
+recipe = click.argument("recipe", shell_complete=completing.recipes)
 run_folder = click.argument("run", type=click.Path(path_type=Path))
-profile = click.option("--profile", metavar="NAME", help="A size: usually paper, laptop or demo.")
+profile = click.option(
+    "--profile",
+    metavar="NAME",
+    help="A size: usually paper, laptop or demo.",
+    shell_complete=completing.profiles,
+)
 overrides = click.option(
-    "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Change a setting; repeatable."
+    "--set",
+    "overrides",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Change a setting; repeatable.",
+    shell_complete=completing.settings,
 )
 checkpoint = click.option(
     "--checkpoint",

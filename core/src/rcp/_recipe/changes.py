@@ -14,7 +14,7 @@ from rcp._recipe.values import field_types, holds_locations, written
 
 Weight = Literal["operational", "location", "limit", "maths"]
 
-_OPERATIONAL_TABLES = ("launch", "engine", "kernels", "generate", "evaluate")
+_OPERATIONAL_TABLES = ("launch", "engine", "kernels", "generate", "evaluate", "track")
 _LIMITS = ("train.max_steps", "train.max_epochs", "train.budget_seconds")
 
 

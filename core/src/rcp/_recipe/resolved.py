@@ -12,6 +12,7 @@ import pluggy
 from rcp import _plugins
 from rcp._errors import InputError, SettingError
 from rcp._recipe.layers import Table
+from rcp._recipe.published import Published
 from rcp._recipe.train import Train
 from rcp._recipe.values import located, written
 
@@ -67,6 +68,7 @@ class Recipe:
     description: str
     seed: int
     requires: tuple[str, ...]
+    published: Published | None
     stages: tuple[Stage, ...]
     notices: tuple[str, ...] = ()
     """What the user should hear first about how the recipe was resolved."""
@@ -85,6 +87,7 @@ class Recipe:
             "description": self.description,
             "seed": self.seed,
             "requires": list(self.requires),
+            **({"published": written(self.published)} if self.published else {}),
         }
         stages = [stage.tables() for stage in self.stages]
         if len(stages) == 1:

@@ -13,13 +13,14 @@ from rcp._hooks import SPECS
 from rcp._recipe import values
 from rcp._recipe.files import anchor_local_files, find_recipe, read_recipe
 from rcp._recipe.layers import Leaf, Table, merge, plain, read_overrides
+from rcp._recipe.published import Published
 from rcp._recipe.resolved import SCHEMA, Component, Recipe, Stage
 from rcp._recipe.train import Train
 
 _TABLES = (*SPECS, "train")
 _DEFAULT_USE = {"kernels": "auto", "engine": "ddp", "launch": "auto"}
-_OPTIONAL_TABLES = ("generate", "evaluate")
-_WHOLE_RUN = ("engine", "launch", "kernels")
+_OPTIONAL_TABLES = ("generate", "evaluate", "track")
+_WHOLE_RUN = ("engine", "launch", "kernels", "track")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Head:
     """Distributions that must be installed."""
     without_gpu: str | None = None
     """The profile to run when none is named and there is no GPU."""
+    published: Published | None = None
+    """The authors' scores, for `rcp recipes` and reports."""
 
     def __post_init__(self) -> None:
         if self.schema != SCHEMA:
@@ -110,6 +113,7 @@ class Source:
             description=head.description,
             seed=head.seed,
             requires=head.requires,
+            published=head.published,
             stages=stages,
             notices=(*notices, *self._shadowed(list(layered.values()))),
         )
@@ -209,7 +213,7 @@ def _component(kind: str, table: Table) -> Component:
 def _check_whole_run(stages: tuple[Stage, ...]) -> None:
     first = stages[0]
     for stage in stages[1:]:
-        differing = [f"[{k}]" for k in _WHOLE_RUN if stage[k].settings != first[k].settings]
+        differing = [f"[{k}]" for k in _WHOLE_RUN if stage.tables().get(k) != first.tables().get(k)]
         if stage.train.precision != first.train.precision:
             differing.append("train.precision")
         if stage.train.init_from not in (None, first.train.init_from):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -42,6 +43,9 @@ class Condition:
         )
 
     def holds(self, value: float, seconds: float) -> bool:
+        if math.isnan(value):
+            # A diverged loss is over any bound, and waiting will not mend it.
+            return self.metric == "loss" and self.relation[0] == ">"
         beyond = value > self.bound if self.relation[0] == ">" else value < self.bound
         reached = beyond or (self.relation.endswith("=") and value == self.bound)
         return reached and seconds >= self.after_seconds

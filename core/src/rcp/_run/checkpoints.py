@@ -48,9 +48,13 @@ class Checkpoint:
             for name, expected in manifest["files"].items():
                 if _checksum(file := path / name) != expected:
                     raise ValueError("its size or checksum does not match")
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            if isinstance(error, PermissionError):
+                raise RunError(f"cannot read {file}: {error.strerror}", "Mend that.") from None
             cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise Damaged(f"{file} is damaged: {cause}", "Restore it from a copy.") from None
+            raise Damaged(
+                f"{file} is damaged: {cause}", "Restore it from a copy, or use another checkpoint."
+            ) from None
         return cls(path, State(**manifest["state"]))
 
 

@@ -21,6 +21,7 @@ from rcp._recipe.source import Source
 from rcp._run.checkpoints import FORMAT, Checkpoints, check_format
 from rcp._run.disk import replace_text, to_json, writing
 from rcp._run.metrics import Metrics
+from rcp._secrets import redacted
 
 
 class RunFolder:
@@ -80,15 +81,15 @@ class RunFolder:
         from filelock import FileLock, Timeout
 
         lock = FileLock(self.path / f".{holder}.lock")
-        try:
-            with writing(self.path):
+        with writing(self.path):
+            try:
                 # Long enough for the workers of a command that was just killed to follow it.
                 lock.acquire(timeout=2)
-        except Timeout:
-            raise InputError(
-                f"{self} is in use by a running rcp",
-                "Wait for it, stop it, or choose another --out.",
-            ) from None
+            except Timeout:
+                raise InputError(
+                    f"{self} is in use by a running rcp",
+                    "Wait for it, stop it, or choose another --out.",
+                ) from None
         try:
             yield
         finally:
@@ -119,7 +120,7 @@ class RunFolder:
                     "recipe": recipe.name,
                     "profile": recipe.profile,
                     "steps": max(self.checkpoints.steps(), default=0),
-                    "error": message,
+                    "error": redacted(message),
                     "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
                 }
             )

@@ -16,7 +16,7 @@ from rcp._run.state import State
 from rcp._training import limits
 from rcp._training.feed import Share, prefetched
 from rcp._training.limits import Moment
-from rcp._training.saving import save
+from rcp._training.saving import Saver
 from rcp._training.sharing import derive_seed
 from rcp._training.status import Status
 from rcp._training.task import Task, accumulate, means
@@ -40,8 +40,10 @@ class Loop:
         train, state, engine = self.task.stage.train, self.state, self.task.engine
         status = Status(state, limits.fraction_done(train, state))
         origin = time.monotonic() - state.stage_seconds
-        with self.console.live(), prefetched(self._shares()) as shares:
+        saver = Saver(engine, self.folder, train.keep_checkpoints)
+        with self.console.live(), prefetched(self._shares()) as shares, saver:
             while True:
+                saver.check()
                 before, began = Moment.of(state), time.monotonic()
                 factor = self._lr_factor()
                 update, count = self._update(next(shares), factor)
@@ -66,7 +68,7 @@ class Loop:
                 leaving = leaving or limits.end_reason(train, state)
                 is_best = state.best_step == state.step
                 if leaving or is_best or moment.is_due(train.save_every, before):
-                    save(engine, self.folder, state, train.keep_checkpoints)
+                    saver.save(state, wait=bool(leaving))
                 if leaving:
                     return next(filter(None, engine.gather(self.signal())), None)
 

@@ -13,7 +13,7 @@ from rcp._engine import Engine
 from rcp._errors import InputError
 from rcp._recipe.changes import changes
 from rcp._recipe.resolved import Recipe, Stage
-from rcp._run.checkpoints import Checkpoint
+from rcp._run.checkpoints import Checkpoint, Damaged
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.state import State
@@ -21,6 +21,7 @@ from rcp._run.stored import StoredRun, weights_name
 from rcp._run.versions import versions
 from rcp._training import limits
 from rcp._training.loop import Loop
+from rcp._training.preparing import describe_split, prepare
 from rcp._training.resuming import misfits
 from rcp._training.task import Task
 from rcp._types import Context, DataSource, Split
@@ -93,17 +94,7 @@ class Run:
         return self.request.stop_after is not None and state.step >= self.request.stop_after
 
     def _prepare(self, stage: Stage) -> tuple[DataSource, dict[str, Split]]:
-        data = stage["data"].call("build_data", context=self.context)
-        splits = {
-            name: s for name in ("train", "valid", "test") if (s := data.split(name)) is not None
-        }
-        if "train" not in splits:
-            raise InputError("the recipe has no training data", "Set data.train.")
-        train = stage.train
-        if "valid" not in splits and (train.conditions() or train.best != "min valid.loss"):
-            raise InputError(
-                "train.best and train.stop_when need validation data", "Set data.valid."
-            )
+        data, splits = prepare(stage, self.context)
         prefix = f"stage {stage.name}, " if len(self.recipe.stages) > 1 else ""
         for name, split in splits.items():
             self.console.say(f"{prefix}{name}: {describe_split(split)}")
@@ -154,15 +145,18 @@ class Run:
     def _announce(self, task: Task, state: State) -> None:
         recipe, engine = self.recipe, task.engine
         stage = f", stage {task.stage.name}" if len(recipe.stages) > 1 else ""
-        kernels = [
-            f"{op}: {kernel}" for op, kernel in task.choices["kernels"].items() if kernel != "plain"
-        ]
+        ops: dict[str, list[str]] = {}
+        for op, kernel in task.choices["kernels"].items():
+            ops.setdefault(kernel, []).append(op)
+        # The largest group need not be spelt out.
+        usual, *others = sorted(ops, key=lambda kernel: -len(ops[kernel])) or ["none"]
+        kernels = [usual, *(f"{kernel} for {', '.join(ops[kernel])}" for kernel in others)]
         self.console.say(
             f"{recipe.name} ({recipe.profile}{stage}): {task.parameters:,} parameters,"
             f" {engine.processes} x {engine.describe()['device']}, {engine.precision},"
             f" micro-batches of up to {task.micro_batch_tokens:,} tokens"
         )
-        self.console.say(f"kernels: {', '.join(kernels) or 'plain'}")
+        self.console.say(f"kernels: {'; '.join(kernels)}")
         for key, old in state.choices.items():
             if old != task.choices.get(key):
                 self.console.say(f"  {key} was {old}; results will differ by rounding and dropout")
@@ -191,7 +185,11 @@ class Run:
         """Evaluate the final weights on the validation and test data."""
         train, checkpoints = task.stage.train, self.folder.checkpoints
         latest = Checkpoint(checkpoints.path(state.step), state)
-        chosen = checkpoints.choose(train.final_weights, latest, train.keep_checkpoints)
+        try:
+            chosen = checkpoints.choose(train.final_weights, latest, train.keep_checkpoints)
+        except Damaged as fault:
+            self.console.say(f"{fault.cause}. Scoring {latest.path.name} instead.")
+            chosen = [latest]
         if chosen != [latest]:
             task.engine.load_weights([checkpoint.path for checkpoint in chosen], ema=True)
         scored: dict[str, Any] = {"checkpoint": weights_name(chosen), "metrics": {}}
@@ -209,13 +207,3 @@ class Run:
                     {**row, "checkpoint": scored["checkpoint"], **evaluation["metrics"]}
                 )
         return scored
-
-
-def describe_split(split: Split) -> str:
-    summary = split.summary
-    counts = {
-        "examples": summary.examples,
-        **summary.counts,
-        "steps per epoch": summary.steps_per_epoch,
-    }
-    return ", ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "streamed"

@@ -76,12 +76,13 @@ class HubSplit:
     def _probe(self) -> None:
         """Offline, `datasets` retries for a long time before it gives up. Ask once instead."""
         import huggingface_hub
+        from huggingface_hub.constants import HF_HOME
 
-        home = Path(
-            os.environ.get("HF_DATASETS_CACHE")
-            or Path(huggingface_hub.constants.HF_HOME, "datasets")
-        )
-        if any(home.glob(f"{self.path.partition('/')[0]}___*")):
+        def letters(name: str) -> str:
+            return re.sub(r"[\W_]", "", name.lower())
+
+        home = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets"))
+        if any(letters(folder.name) == letters(self.path) for folder in home.glob("*")):
             return  # An earlier download may serve.
         with self._explained(local=False):
             huggingface_hub.dataset_info(self.path, revision=self.revision, timeout=_PROBE_SECONDS)

@@ -25,11 +25,14 @@ _BOMS = (
 )
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Each line without its end. Only a line feed, with or without a return before it, ends one."""
+def read_lines(path: Path, strict: bool = True) -> Iterator[str]:
+    """Each line without its end. Only a line feed, with or without a return before it, ends one.
+
+    Unless `strict`, bytes that are not UTF-8 arrive as lone surrogates.
+    """
     pending: list[str] = []
     waiting = number = 0
-    for text in _decoded(path):
+    for text in _decoded(path, "strict" if strict else "surrogateescape"):
         *whole, rest = text.split("\n")
         if whole:
             whole[0] = "".join([*pending, whole[0]])
@@ -53,7 +56,7 @@ def read_lines(path: Path) -> Iterator[str]:
         yield last.removesuffix("\r")
 
 
-def _decoded(path: Path) -> Iterator[str]:
+def _decoded(path: Path, errors: str) -> Iterator[str]:
     lines = 1
     with open_bytes(path) as stream:
         block = stream.read(_BLOCK)
@@ -63,7 +66,7 @@ def _decoded(path: Path) -> Iterator[str]:
             raise rcp.InputError(
                 f"{path} is binary, or UTF-16 without a byte order mark", "Save it as UTF-8 text."
             )
-        decoder = codecs.getincrementaldecoder(encoding)()
+        decoder = codecs.getincrementaldecoder(encoding)(errors)
         while True:
             try:
                 text = decoder.decode(block, final=not block)

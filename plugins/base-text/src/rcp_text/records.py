@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -19,9 +19,29 @@ from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
 from rcp_text.locations import find_files, format_of, is_hub, listed
 
 STRUCTURED = (".jsonl", ".ndjson", ".json", ".tsv", ".csv", ".parquet")
+_TITLE_LINES = 20
 
 Row = tuple[str, Any]
 """A record's place, for messages, and its content."""
+
+
+@dataclass
+class BadRecords:
+    """Lets up to `limit` unreadable records of one file be skipped, and counts them."""
+
+    limit: int
+    log: Callable[[str], None]
+    count: int = 0
+
+    def skip(self, error: rcp.InputError) -> None:
+        if self.count >= self.limit:
+            raise rcp.InputError(
+                error.cause,
+                f"{error.remedy} To skip such records, raise data.max_bad_records, which is"
+                f" {self.limit:,}.",
+            )
+        self.count += 1
+        self.log(f"Skipping {error.cause}")
 
 
 @dataclass(frozen=True)
@@ -53,17 +73,24 @@ class Records:
         files = [content_digest(Path(file["filename"])) for file in self._dataset.cache_files]
         return digest([files or self._dataset._fingerprint, self.origin.split])
 
-    def read(self, fields: Sequence[str], headerless: bool = False) -> Iterator[tuple[str, ...]]:
+    def read(
+        self, fields: Sequence[str], headerless: bool = False, bad: BadRecords | None = None
+    ) -> Iterator[tuple[str, ...]]:
         """The `fields` of every record as text, numbers included.
 
         A field may be nested (`"translation.en"`); a bare name is also looked for one level down.
         A table's first line is its header; with `headerless`, one that has exactly as many columns
         as there are fields may do without. Any other file is plain text, with a record per line.
         """
-        for place, row in self.rows(fields, headerless):
-            yield tuple(_text(row, field, place) for field in fields)
+        for place, row in self.rows(fields, headerless, bad):
+            try:
+                yield tuple(_text(row, field, place) for field in fields)
+            except rcp.InputError as error:
+                _skip(error, bad)
 
-    def rows(self, fields: Sequence[str], headerless: bool = False) -> Iterator[Row]:
+    def rows(
+        self, fields: Sequence[str], headerless: bool = False, bad: BadRecords | None = None
+    ) -> Iterator[Row]:
         """Each record's place and unchecked content."""
         path = self.origin
         if isinstance(path, DemoSplit):
@@ -73,7 +100,7 @@ class Records:
             return _numbered(path, (batch.to_pylist() for batch in batches))
         match format_of(path):
             case ".jsonl" | ".ndjson" | ".json":
-                return _json_rows(path)
+                return _json_rows(path, bad)
             case ".tsv" | ".csv":
                 return _table_rows(path, fields, headerless)
             case ".parquet":
@@ -83,12 +110,19 @@ class Records:
                 f"{path} is plain text, which cannot hold {' and '.join(fields)}",
                 f"Give a file that ends in one of: {', '.join(STRUCTURED)}.",
             )
-        return ((f"{path}:{n}", {fields[0]: line}) for n, line in enumerate(read_lines(path), 1))
+        lines = enumerate(read_lines(path, strict=not bad), 1)
+        return ((f"{path}:{number}", {fields[0]: line}) for number, line in lines)
 
     @cached_property
     def _dataset(self) -> Any:
         assert isinstance(self.origin, HubSplit)
         return self.origin.load()
+
+
+def _skip(error: rcp.InputError, bad: BadRecords | None) -> None:
+    if not bad:
+        raise error
+    bad.skip(error)
 
 
 def _numbered(origin: object, batches: Iterable[list[Any]]) -> Iterator[Row]:
@@ -109,8 +143,8 @@ def _parquet_batches(path: Path) -> Iterator[list[Any]]:
         ) from None
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
-    lines = enumerate(read_lines(path), 1)
+def _json_rows(path: Path, bad: BadRecords | None) -> Iterator[Row]:
+    lines = enumerate(read_lines(path, strict=not bad), 1)
     first = True
     for number, line in lines:
         if not line.strip():
@@ -125,7 +159,10 @@ def _json_rows(path: Path) -> Iterator[Row]:
                     )
             yield from _numbered(path, [_parse_json("\n".join(parts), path, number)])
         else:
-            yield f"{path}:{number}", _parse_json(line, path, number)
+            try:
+                yield f"{path}:{number}", _parse_json(line, path, number)
+            except rcp.InputError as error:
+                _skip(error, bad)
         first = False
 
 
@@ -144,7 +181,7 @@ def _table_rows(path: Path, fields: Sequence[str], headerless: bool) -> Iterator
     rows = _cells(path)
     start, header = next(rows, (0, []))
     header = [name.strip() for name in header]
-    if start and not set(fields) <= set(header):
+    if guessed := start and not set(fields) <= set(header):
         named = {name.lower().strip('"') for name in header} & {field.lower() for field in fields}
         if not headerless or len(header) != len(fields) or named:
             separator = "tabs" if format_of(path) == ".tsv" else "commas"
@@ -154,9 +191,15 @@ def _table_rows(path: Path, fields: Sequence[str], headerless: bool) -> Iterator
                 f"Put the header first, with {separator} between columns; or name other fields.",
             )
         header, rows = list(fields), _cells(path)
+    lowered = {name.lower() for name in header} if guessed else None
     if twice := [field for field in fields if header.count(field) > 1]:
         raise rcp.InputError(f"{path}:{start}: two columns are named {twice[0]}", "Rename one.")
     for number, cells in rows:
+        if number <= _TITLE_LINES and {cell.strip().lower() for cell in cells} == lowered:
+            raise rcp.InputError(
+                f"{path}:{number}: this looks like the header, but is not the first line",
+                "Remove the lines above it.",
+            )
         if len(cells) != len(header):
             raise rcp.InputError(
                 f"{path}:{number}: {len(cells)} column(s), not {len(header)}",
@@ -199,9 +242,7 @@ def _text(row: Any, field: str, place: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise rcp.InputError(
-            f"{place}: '{field}' has half a surrogate pair", "Mend the record."
-        ) from None
+        raise rcp.InputError(f"{place}: '{field}' is not valid UTF-8", "Mend the record.") from None
     return text
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -37,6 +37,10 @@ class Sequences:
 
     def __getitem__(self, index: int) -> Ints:
         return self.ids[self.offsets[index] : self.offsets[index + 1]].astype(np.int64)
+
+    def as_bytes(self) -> Iterator[bytes]:
+        """Each sequence, in a form that is equal for equal ones under the same vocabulary."""
+        return (self.ids[start:end].tobytes() for start, end in pairwise(self.offsets))
 
     def lengths(self) -> Ints:
         return np.diff(self.offsets)

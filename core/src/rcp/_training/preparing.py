@@ -1,0 +1,29 @@
+"""A stage's data, made ready before any model is built."""
+
+from __future__ import annotations
+
+from rcp._errors import InputError
+from rcp._recipe.resolved import Stage
+from rcp._types import Context, DataSource, Split
+
+
+def prepare(stage: Stage, context: Context) -> tuple[DataSource, dict[str, Split]]:
+    stage["model"].call("keep_assets", context=context)
+    data = stage["data"].call("build_data", context=context)
+    splits = {n: s for n in ("train", "valid", "test") if (s := data.split(n)) is not None}
+    if "train" not in splits:
+        raise InputError("the recipe has no training data", "Set data.train.")
+    train = stage.train
+    if "valid" not in splits and (train.conditions() or train.best != "min valid.loss"):
+        raise InputError("train.best and train.stop_when need validation data", "Set data.valid.")
+    return data, splits
+
+
+def describe_split(split: Split) -> str:
+    summary = split.summary
+    counts = {
+        "examples": summary.examples,
+        **summary.counts,
+        "steps per epoch": summary.steps_per_epoch,
+    }
+    return ", ".join(f"{n:,} {what}" for what, n in counts.items() if n) or "streamed"

@@ -1,0 +1,174 @@
+"""What the commands print, how they exit, and what they leave alone."""
+
+import contextlib
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, TOY, result, rows
+from rcp import _hardware
+
+RECIPES = sorted(ROOT.glob("recipes/*.toml"))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [("--help",), ("plugins", "list"), *(("check", str(recipe)) for recipe in RECIPES)],
+    ids=lambda command: Path(command[-1]).name,
+)
+def test_quick_commands_import_nothing_heavy(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rcp", *command], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "transformers", "datasets"}
+
+
+def test_a_wrong_recipe_exits_with_2_before_any_work(cli):
+    done = cli("run", TOY, set={"schedule.warmup_stpes": 3}, status=2)
+    assert "warmup_steps" in done.err
+    assert "neither a file nor" in cli("run", "absent.toml", status=2).err
+    assert not list(Path().iterdir())
+
+
+def test_a_pattern_that_matches_nothing_is_named_with_its_key(cli):
+    done = cli("run", "wmt_big", "--profile=demo", set={"data.valid": "val/*.tsv"}, status=2)
+    assert "data.valid" in done.err
+    assert "val/*.tsv" in done.err
+    assert not list(Path().iterdir())
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(_hardware, "visible_gpus", lambda: 0)
+    for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_without_a_gpu_the_demo_runs_and_says_so_first(cli):
+    done = cli("run", "wmt_big", "--dry-run")
+    assert done.err.startswith("No GPU found")
+    assert "rcp run wmt_big --profile laptop" in done.err
+    assert "runs/wmt_big-demo" in done.out
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_the_demo_never_stands_in_for_a_real_experiment(cli, monkeypatch):
+    assert "--profile" in cli("run", "wmt_big", set={"model.heads": 8}, status=2).err
+    Path("mine.toml").write_text("extends = 'wmt_big'\ndata.vocab_size = 9000")
+    assert "mine.toml:2 sets data.vocab_size" in cli("run", "mine.toml", status=2).err
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert "cluster job" in cli("run", "wmt_big", status=2).err
+
+
+def test_the_run_folder_holds_what_the_contract_names(cli):
+    done = cli("run", TOY, set={"train.eval_every": 5})
+    folder = Path("runs/toy-paper")
+    assert done.out == ""
+    assert (folder / "run.log").read_text() == done.err
+    assert (folder / "checkpoints/step-00000012/model.safetensors").is_file()
+    assert {"step", "loss", "lr", "tokens", "seconds"} <= set(rows(folder)[0])
+    assert [row["step"] for row in rows(folder, "valid")] == [5, 10, 12]
+    found = result(folder)
+    assert (found["status"], found["steps"], found["parameters"]) == ("finished", 12, 25)
+    assert found["metrics"]["valid"]["loss"] == rows(folder, "valid")[-1]["loss"]
+    assert "torch" in found["versions"]
+    assert found["data"]["train"]["fingerprint"]
+
+
+def test_the_stored_recipe_runs_again_without_the_original_files(cli):
+    Path("toy.py").write_bytes(TOY.with_suffix(".py").read_bytes())
+    Path("toy.toml").write_bytes(TOY.read_bytes())
+    cli("run", "toy.toml", "--out=first")
+    Path("toy.py").unlink()
+    Path("first").rename("moved")
+    cli("run", "moved/recipe.toml", "--out=second")
+    assert result("second")["metrics"] == result("moved")["metrics"]
+
+
+def test_a_finished_run_is_only_reported(cli):
+    cli("run", TOY, "--out=run")
+    before = Path("run/metrics.jsonl").stat().st_mtime_ns
+    assert "already finished" in cli("run", TOY, "--out=run", set={"train.log_every": 2}).err
+    assert Path("run/metrics.jsonl").stat().st_mtime_ns == before
+
+
+def test_a_folder_that_rcp_did_not_make_is_left_alone(cli):
+    Path("thesis").mkdir()
+    Path("thesis/result.json").write_text("mine")
+    assert "not a run folder" in cli("run", TOY, "--out=thesis", status=2).err
+    assert "not a run folder" in cli("eval", "thesis", status=2).err
+    assert [path.read_text() for path in Path("thesis").iterdir()] == ["mine"]
+
+
+def test_a_folder_of_a_newer_format_is_refused(cli):
+    cli("run", TOY, "--out=run", "--stop-after=1")
+    Path("run/run.json").write_text('{"rcp_format": 2}')
+    assert "Upgrade rcp" in cli("run", TOY, "--out=run", status=2).err
+
+
+def test_plan_counts_without_writing(cli):
+    plan = json.loads(cli("plan", TOY, "--json").out)
+    assert (plan["parameters"], plan["stages"][0]["steps"]) == (25, 12)
+    assert "parameters  25" in cli("plan", TOY).out
+    assert not list(Path().iterdir())
+
+
+def test_data_shows_overlap_and_what_carries_loss(cli):
+    Path("train.tsv").write_text("One cat.\tEine Katze.\nTwo dogs.\tZwei Hunde.\n")
+    Path("valid.tsv").write_text("Two dogs.\tZwei Köter.\nA bird.\tEin Vogel.\n")
+    settings = {"data.train": "train.tsv", "data.valid": "valid.tsv", "data.test": "none"}
+    out = cli("data", "wmt_big", "--profile=demo", set=settings).out
+    assert "train: 2 examples" in out
+    assert "also in the training data: 1 inputs" in out
+    assert "A bird. -> ⟦Ein Vogel.</s>⟧" in out
+    train, valid = json.loads(cli("data", TOY, "--json").out)
+    assert train["lengths"] == {
+        "measured": 13,
+        "shortest": 1,
+        "median": 18,
+        "99th percentile": 40,
+        "longest": 40,
+    }
+    assert valid["overlap"] is valid["shown"] is None
+
+
+def test_a_terminal_gets_a_live_line_and_the_log_gets_plain_ones(tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "rcp", "run", TOY, "--out", tmp_path / "run"]
+    environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(command, stderr=theirs, env=environment) as child:
+        os.close(theirs)
+        shown = b""
+        # Linux ends a terminal's output with an error.
+        with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+            while block := terminal.read(4096):
+                shown += block
+    assert child.returncode == 0
+    assert b"\x1b[2K" in shown
+    assert b"Finished" in shown
+    log = (tmp_path / "run/run.log").read_text()
+    assert "\x1b" not in log
+    assert log.count("tokens/s") == 12
+
+
+def test_secrets_never_reach_the_run_folder(cli, monkeypatch):
+    secrets = {"HF_TOKEN": "hf_aVeryLongSecret", "HTTP_MIRROR": "https://me:0pensesame@localhost/"}
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+    cli("run", TOY, "--out=run", "--stop-after=2")
+    for name in secrets:
+        cli("run", TOY, "--out=run", set={"loss.leak": name}, status=1)
+    assert "the server refused <HF_TOKEN>" in Path("run/run.log").read_text()
+    stored = b"".join(path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+    assert b"aVeryLongSecret" not in stored
+    assert b"0pensesame" not in stored
