@@ -54,15 +54,24 @@ class Transformer:
 
     @rcp.hookimpl
     def build_model(self, data: ParallelData, ops: Ops) -> EncoderDecoder:
+        from rcp_torch.linear import route_linears
         from rcp_translation.model import EncoderDecoder
 
-        return EncoderDecoder(self, data.vocab_size, ops)
+        return route_linears(EncoderDecoder(self, data.vocab_size, ops), ops)
 
     @rcp.hookimpl
     def import_checkpoint(self, path: Path, context: rcp.Context) -> rcp.Imported:
         from rcp_translation.importing import import_checkpoint
 
         return import_checkpoint(path, context)
+
+    @rcp.hookimpl
+    def export(
+        self, model: EncoderDecoder, data: ParallelData, format: str | None, folder: Path
+    ) -> str:
+        from rcp_translation.exporting import export
+
+        return export(model, data.vocabulary, format, folder)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rcp_torch.ops import Ops
@@ -100,7 +99,7 @@ class FeedForward(nn.Module):
         self.down = _linear(settings.ffn_size, settings.hidden_size, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.linear(x, self.up.weight)
+        x = self.ops.linear(x, self.up.weight, None)
         return self.down(
             self.ops.bias_activation(x, self.up.bias, "relu", self.rate * self.training)
         )

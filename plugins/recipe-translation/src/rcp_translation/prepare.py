@@ -47,6 +47,7 @@ class Cleaning:
 class Encoded:
     sources: Sequences
     targets: Sequences
+    vocabulary: Vocabulary
     skipped: dict[str, int]
     fingerprint: str
 
@@ -93,7 +94,8 @@ def encode(
     key = [corpus.fingerprint, cleaning and vars(cleaning), vocabulary.fingerprint, vocab_size]
     folder = cached("pairs-1", key, build, log)
     about = json.loads((folder / "about.json").read_bytes())
-    return Encoded(Sequences.open(folder / "source"), Sequences.open(folder / "target"), **about)
+    sources, targets = (Sequences.open(folder / side) for side in ("source", "target"))
+    return Encoded(sources, targets, vocabulary, **about)
 
 
 def _from_text(pairs: Iterator[Pair], vocabulary: Vocabulary) -> Iterator[EncodedPair]:

@@ -11,6 +11,7 @@ import numpy as np
 import rcp
 from rcp_text.batching import Batches, token_batches
 from rcp_text.sequences import Ints
+from rcp_translation import EOS, SPECIALS
 from rcp_translation.components import ParallelText
 from rcp_translation.prepare import Encoded
 
@@ -61,6 +62,14 @@ class Pairs:
 
     def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
         return self.batches.shuffled(*self.shuffle, state) if self.shuffle else self.batches.once()
+
+    def spell(self, example: int, seed: int) -> list[tuple[str, bool]]:
+        sides = self.encoded.sources[example].tolist(), self.encoded.targets[example].tolist()
+        source, target = self.encoded.vocabulary.decode(sides)
+        return [(f"{source} -> ", False), (f"{target}{SPECIALS[EOS]}", True)]
+
+    def inputs(self) -> Iterator[bytes]:
+        return self.encoded.sources.as_bytes()
 
     def load(self, examples: Sequence[int], seeds: Sequence[int]) -> Batch:
         from rcp_translation.batch import Batch
