@@ -58,12 +58,16 @@ class Bert:
             )
 
     @rcp.hookimpl
-    def build_model(self, data: Any, ops: Ops) -> nn.Module:
+    def build_model(self, data: Any, ops: Ops, context: rcp.Context) -> nn.Module:
         from rcp_masked_lm.model import Classifier, MaskedLm
+        from rcp_masked_lm.vocabulary import require_rows
+        from rcp_text.vocabulary import Vocabulary
         from rcp_torch.linear import route_linears
 
         require_positions(data, self.max_positions)
         if hasattr(data, "outputs"):
+            if kept := Vocabulary.kept(context):
+                require_rows(kept, data.vocab_size)
             return route_linears(Classifier(self, data.vocab_size, data.outputs(), ops), ops)
         return route_linears(MaskedLm(self, data.vocab_size, ops), ops)
 
@@ -109,11 +113,14 @@ class MaskedText:
     """The share of documents that are cut into shorter rows, at the ends of sentences."""
     valid_examples: int | None = None
     """Validate on this many rows: spread evenly over text, or the first ones of shards."""
+    max_bad_records: int = 0
+    """Skip and count up to this many unreadable records in each file of text."""
 
     def __post_init__(self) -> None:
         rcp.require_range(self, "batch_size", "max_predictions", "valid_examples", above=0)
         rcp.require_range(self, "vocab_size", at_least=16)
         rcp.require_range(self, "sequence_tokens", at_least=4)
+        rcp.require_range(self, "max_bad_records", at_least=0)
         rcp.require_range(self, "mask_fraction", above=0, at_most=1)
         rcp.require_range(self, "short_fraction", at_least=0, at_most=1)
         if not self.train:

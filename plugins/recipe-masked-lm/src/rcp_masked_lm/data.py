@@ -17,7 +17,7 @@ from rcp_masked_lm.components import MaskedText
 from rcp_masked_lm.masking import Masking
 from rcp_masked_lm.rows import Cutting, cut
 from rcp_masked_lm.shards import Shards
-from rcp_masked_lm.sources import Source
+from rcp_masked_lm.sources import Documents, Source
 from rcp_masked_lm.splits import ShardRows, Shuffle, TextRows
 from rcp_text.cache import digest, write_whole
 from rcp_text.documents import tokenized
@@ -33,14 +33,14 @@ class MaskedData:
         self._settings, self._context = settings, context
         self.vocab_size, self.sequence_tokens = settings.vocab_size, settings.sequence_tokens
 
-    @property
+    @cached_property
     def vocabulary(self) -> Vocabulary:
-        if self._vocabulary is None:
+        if not (found := self._given()):
             raise rcp.InputError(
-                "the run has no tokenizer, and shards hold only ids",
-                "Set data.tokenizer to the one that made them: a name, a folder or a vocab.txt.",
+                "the run has no tokenizer, since it was imported or trained on shards",
+                "Set data.tokenizer to the model's own: a name, a folder or a vocab.txt.",
             )
-        return self._vocabulary
+        return found
 
     def split(self, name: str) -> TextRows | ShardRows | None:
         source = self._source(name)
@@ -60,15 +60,8 @@ class MaskedData:
         tokens = sum(sizes) / _BYTES_PER_TOKEN
         return rcp.Estimate(step_tokens, math.ceil(tokens / step_tokens), round(2.1 * tokens))
 
-    @cached_property
-    def _vocabulary(self) -> Vocabulary | None:
-        settings = self._settings
-        found = vocabularies.given(settings.tokenizer, self._context)
-        if not found and (source := self._source("train")).documents:
-            texts = partial(source.sample, settings.field, _SAMPLE_CHARACTERS)
-            key = source.key(settings.field)
-            found = vocabularies.learnt(texts, key, self.vocab_size, self._context)
-        if found:
+    def _given(self) -> Vocabulary | None:
+        if found := vocabularies.given(self._settings.tokenizer, self._context):
             vocabularies.require_rows(found, self.vocab_size)
         return found
 
@@ -76,11 +69,18 @@ class MaskedData:
         return Source.find(name, getattr(self._settings, name))
 
     def _text(self, name: str, source: Source) -> TextRows:
-        settings, vocabulary, log = self._settings, self.vocabulary, self._context.log
-        ids = [vocabularies.special(vocabulary, role) for role in ("cls", "sep", "mask")]
-        masking = Masking(settings.mask_fraction, settings.max_predictions, *ids, vocabulary.size)
-        key = [*source.key(settings.field), vocabulary.fingerprint]
-        found = tokenized(partial(source.texts, settings.field), key, vocabulary, name, log)
+        settings, log = self._settings, self._context.log
+        documents = Documents(source.documents, settings.field, settings.max_bad_records, log)
+        if name == "train" and not self._given():
+            sample = partial(documents.sample, _SAMPLE_CHARACTERS)
+            vocabularies.learnt(sample, documents.key(), self.vocab_size, self._context)
+        vocabulary = self.vocabulary
+        cls, sep, mask = (vocabularies.special(vocabulary, r) for r in ("cls", "sep", "mask"))
+        masking = Masking(
+            settings.mask_fraction, settings.max_predictions, cls, sep, mask, vocabulary.size
+        )
+        key = [*documents.key(), vocabulary.fingerprint]
+        found = tokenized(documents.texts, key, vocabulary, name, log)
         cutting = Cutting(self.sequence_tokens - 2, settings.short_fraction)
         rows, frequencies = cut(found.sequences, key, vocabulary, cutting, log)
         unknown = vocabulary.special("unk")
@@ -92,19 +92,19 @@ class MaskedData:
             **found.counts,
         }
         summary = self._summary(name, [key, vars(cutting)], len(rows), counts)
+        split = partial(TextRows, summary, found.sequences, rows, vocabulary, masking)
         if name != "train":
-            return TextRows(summary, rows, masking, None, self._unigram_nll())
+            return split(None, self._unigram_nll())
         write_whole(self._context.assets / _COUNTS_FILE, frequencies.tobytes())
-        return TextRows(summary, rows, masking, self._shuffle)
+        return split(self._shuffle)
 
     def _shards(self, name: str, source: Source) -> ShardRows:
-        known = self._vocabulary
+        known = self._given()
         limit = known.size if known else self.vocab_size
         shards = Shards.checked(source.shards, limit, self.sequence_tokens, self._context.log)
         counts = {"shards": len(shards.paths), **shards.counts}
         summary = self._summary(name, shards.digests, sum(shards.rows), counts)
-        mask_id = vocabularies.special(known, "mask") if known else None
-        return ShardRows(summary, shards, mask_id, self._shuffle if name == "train" else None)
+        return ShardRows(summary, shards, known, self._shuffle if name == "train" else None)
 
     @property
     def _shuffle(self) -> Shuffle:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import rcp
 from rcp_text.locations import format_of, listed
-from rcp_text.records import STRUCTURED, Records
+from rcp_text.records import STRUCTURED, BadRecords, Records
 
 _SHARDS = (".hdf5", ".h5")
 # A plain file without blank lines is not held in memory as one document.
@@ -40,21 +40,38 @@ class Source:
             )
         return cls(documents, shards)
 
-    def key(self, field: str) -> list[str]:
-        return [field, *(records.fingerprint for records in self.documents)]
 
-    def texts(self, field: str, counts: Counter[str]) -> Iterator[str]:
-        for records in self.documents:
-            yield from _texts(records, field, counts)
+@dataclass(frozen=True)
+class Documents:
+    files: Sequence[Records]
+    field: str
+    max_bad_records: int
+    log: Callable[[str], None]
 
-    def sample(self, field: str, characters: int) -> Iterator[str]:
+    def key(self) -> list[str | int]:
+        return [self.field, self.max_bad_records, *(file.fingerprint for file in self.files)]
+
+    def texts(self, counts: Counter[str]) -> Iterator[str]:
+        for file in self.files:
+            bad = BadRecords(self.max_bad_records, self.log)
+            yield from self._read(file, bad, counts)
+            counts["bad records skipped"] += bad.count
+
+    def sample(self, characters: int) -> Iterator[str]:
         """About so much text at most, from the start of each file."""
-        for number, records in enumerate(self.documents):
-            floor = characters - characters // (len(self.documents) - number)
-            for text in _texts(records, field, Counter()):
+        for number, file in enumerate(self.files):
+            floor = characters - characters // (len(self.files) - number)
+            quietly = BadRecords(self.max_bad_records, lambda _: None)
+            for text in self._read(file, quietly, Counter()):
                 yield text
                 if (characters := characters - len(text)) <= floor:
                     break
+
+    def _read(self, file: Records, bad: BadRecords, counts: Counter[str]) -> Iterator[str]:
+        texts = (text for (text,) in file.read([self.field], bad=bad))
+        if isinstance(file.origin, Path) and format_of(file.origin) not in STRUCTURED:
+            return _articles(texts, counts)
+        return texts
 
 
 def _shards_in(folder: Path, split: str) -> list[Path]:
@@ -67,13 +84,6 @@ def _shards_in(folder: Path, split: str) -> list[Path]:
             split, f"no shard in {folder} has '{word}' in its name", "Name the files with a glob."
         )
     return files
-
-
-def _texts(records: Records, field: str, counts: Counter[str]) -> Iterable[str]:
-    texts = (text for (text,) in records.read([field]))
-    if isinstance(records.origin, Path) and format_of(records.origin) not in STRUCTURED:
-        return _articles(texts, counts)
-    return texts
 
 
 def _articles(lines: Iterable[str], counts: Counter[str]) -> Iterator[str]:

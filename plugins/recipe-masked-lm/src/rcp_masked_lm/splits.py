@@ -15,9 +15,11 @@ import rcp
 from rcp_masked_lm.batch import MaskedBatch, Tokens
 from rcp_masked_lm.masking import Corrupted, Masking
 from rcp_masked_lm.shards import Shards, joined
+from rcp_masked_lm.vocabulary import wrapping
 from rcp_text.batching import shuffled_rows
 from rcp_text.sequences import Sequences
 from rcp_text.tokenizer import chunks
+from rcp_text.vocabulary import Vocabulary
 
 EVALUATION_ROWS = 512
 
@@ -31,7 +33,9 @@ class Shuffle:
 @dataclass(frozen=True)
 class TextRows:
     summary: rcp.Summary
+    documents: Sequences
     rows: Sequences
+    vocabulary: Vocabulary
     masking: Masking
     shuffle: Shuffle | None
     """None for evaluation, which takes `summary.examples` rows at even distances."""
@@ -49,12 +53,18 @@ class TextRows:
         rows = self.masking.corrupt(*self.rows.take(examples), seeds)
         return _batch(rows, self.masking.mask_id, self.unigram_nll)
 
+    def spell(self, example: int, seed: int) -> list[tuple[str, bool]]:
+        return _spelt(self.masking.corrupt(*self.rows.take([example]), [seed]), self.vocabulary)
+
+    def inputs(self) -> Iterator[bytes]:
+        return filter(None, self.documents.as_bytes())
+
 
 @dataclass(frozen=True)
 class ShardRows:
     summary: rcp.Summary
     shards: Shards
-    mask_id: int | None
+    vocabulary: Vocabulary | None
     shuffle: Shuffle | None
     """None for evaluation, which takes the first `summary.examples` rows."""
 
@@ -65,7 +75,23 @@ class ShardRows:
         return (rcp.Step(rows, [len(row.ids) for row in rows]) for rows in steps)
 
     def load(self, examples: Sequence[Corrupted], seeds: Sequence[int]) -> MaskedBatch:
-        return _batch(joined(examples), self.mask_id, None)
+        mask_id = self.vocabulary.special("mask") if self.vocabulary else None
+        return _batch(joined(examples), mask_id, None)
+
+    def spell(self, example: Corrupted, seed: int) -> list[tuple[str, bool]]:
+        return _spelt(example, self.vocabulary)
+
+
+def _spelt(row: Corrupted, vocabulary: Vocabulary | None) -> list[tuple[str, bool]]:
+    """Piece by piece, with each target after what stands in its place."""
+    piece = wrapping(vocabulary).id_to_token if vocabulary else str
+    targets = dict(zip(row.places.tolist(), row.targets.tolist(), strict=True))
+    spans = []
+    for place, shown in enumerate(row.ids.tolist()):
+        spans.append((f"{' ' * bool(place)}{piece(shown)}", False))
+        if place in targets:
+            spans.append((piece(targets[place]), True))
+    return spans
 
 
 def _batch(

@@ -41,6 +41,7 @@ class Examples:
     """The numbers of the examples in use."""
     shuffle: Shuffle | None
     """None for evaluation."""
+    data: LabelledData
 
     def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
         sizes = self.ids.lengths()[self.chosen]
@@ -54,12 +55,21 @@ class Examples:
         tokens = Tokens.of(*self.ids.take(rows), self.types.take(rows)[0])
         return LabelledBatch(tokens, torch.from_numpy(self.labels[rows]))
 
+    def spell(self, example: int, seed: int) -> list[tuple[str, bool]]:
+        row, names = self.chosen[example], self.data.labels
+        text = self.data.tokenizer.decode(self.ids[row].tolist(), skip_special_tokens=False)
+        label = names[self.labels[row]] if names else f"{self.labels[row]:g}"
+        return [(f"{text} -> ", False), (label, True)]
+
+    def inputs(self) -> Iterator[bytes]:
+        return (self.ids[row].tobytes() for row in self.chosen)
+
 
 class LabelledData:
     def __init__(self, settings: LabelledSettings, context: rcp.Context) -> None:
-        self._settings, self._context = settings, context
+        self.settings, self._context = settings, context
         self.problem, self.sequence_tokens = settings.problem(), settings.sequence_tokens
-        self.vocab_size, self.tokenizer = settings.vocab_size, settings.tokenizer
+        self.vocab_size = settings.vocab_size
         self._splits: dict[str, Examples | None] = {}
 
     @cached_property
@@ -68,7 +78,7 @@ class LabelledData:
         if self.problem.labels or self.problem.regression:
             return self.problem.labels
         if not (kept := self._context.assets / _LABELS_FILE).exists():
-            write_whole(kept, json.dumps(found_labels(self._settings.tables("train"))).encode())
+            write_whole(kept, json.dumps(found_labels(self.settings.tables("train"))).encode())
         return tuple(json.loads(kept.read_bytes()))
 
     def outputs(self) -> int:
@@ -77,9 +87,9 @@ class LabelledData:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         """A pretrained model has put its own into the run already."""
-        if found := vocabularies.given(self.tokenizer, self._context):
+        if found := vocabularies.given(self.settings.tokenizer, self._context):
             return found
-        tables = self._settings.tables("train")
+        tables = self.settings.tables("train")
 
         def texts() -> Iterator[str]:
             return (text for table in tables for row in table.rows() for text in row[:-1])
@@ -89,22 +99,22 @@ class LabelledData:
     def encode(self, rows: Sequence[Sequence[str]]) -> list[tokenizers.Encoding]:
         """Texts or pairs as the model reads them. A cut one has `overflowing`."""
         inputs = [row[0] if len(row) == 1 else tuple(row) for row in rows]
-        return self._wrapping.encode_batch(inputs)
+        return self.tokenizer.encode_batch(inputs)
 
     def split(self, name: str) -> Examples | None:
         if name not in self._splits:
-            tables = self._settings.tables(name)
+            tables = self.settings.tables(name)
             self._splits[name] = self._prepare(name, tables) if tables else None
         return self._splits[name]
 
     def estimate(self) -> rcp.Estimate:
-        settings = self._settings
+        settings = self.settings
         rows = settings.train_examples
         steps = rows and math.ceil(rows / settings.batch_size)
         return rcp.Estimate(settings.batch_size * self.sequence_tokens, steps)
 
     @cached_property
-    def _wrapping(self) -> tokenizers.Tokenizer:
+    def tokenizer(self) -> tokenizers.Tokenizer:
         inner = vocabularies.wrapping(self.vocabulary)
         inner.encode_special_tokens = True
         inner.enable_truncation(self.sequence_tokens)
@@ -114,7 +124,7 @@ class LabelledData:
         return [self.problem.fields, *(table.fingerprint for table in tables)]
 
     def _prepare(self, name: str, tables: Sequence[Table]) -> Examples:
-        settings, seed = self._settings, self._context.seed
+        settings, seed = self.settings, self._context.seed
         key = [self._key(tables), self.labels, self.vocabulary.fingerprint, self.sequence_tokens]
         folder = cached("labelled-1", key, lambda new: self._write(tables, new), self._context.log)
         labels = mapped(folder / "labels", "float32")
@@ -137,7 +147,7 @@ class LabelledData:
         counts["more left out by train_examples"] = len(labels) - len(chosen)
         counts |= json.loads((folder / "counts.json").read_bytes())
         summary = rcp.Summary(digest([key, len(chosen)]), len(chosen), steps, counts)
-        return Examples(summary, ids, types, labels, chosen, shuffle)
+        return Examples(summary, ids, types, labels, chosen, shuffle, self)
 
     def _write(self, tables: Sequence[Table], folder: Path) -> None:
         counts: Counter[str] = Counter()

@@ -1,6 +1,6 @@
 """A classifier on the encoder of another run, or of a `transformers` model.
 
-The run keeps the encoder's tokenizer and sizes, so it needs the origin only for its first weights.
+The run keeps the encoder's tokenizer and sizes, so using it does not need the origin.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ def build(
 ) -> nn.Module:
     if not isinstance(data, LabelledData):
         raise rcp.SettingError("use", "needs labelled data", "Use glue or labelled_text in [data].")
-    if data.tokenizer:
+    if data.settings.tokenizer:
         raise rcp.SettingError("pretrained", "brings its own tokenizer", "Unset data.tokenizer.")
     name = settings.pretrained
     keep_assets(name, context)
