@@ -14,10 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import click
 import pluggy
+import tomli
 
 from rcp._errors import InputError, suggest
 from rcp._hooks import SPECS, hook_names, required_hooks
+
+KINDS = ("recipe", *SPECS, "command")
+
+_LOWER_BOUND = re.compile(r"rcp(?:[-_.]core)?(?![\w.-])[^;]*?(?:>=|~=|==) *(\d[\d.]*)[^;]*", re.I)
 
 
 @dataclass(frozen=True)
@@ -29,33 +35,57 @@ class Entry:
     target: str
     distribution: str
     version: str
+    minimum_core: str = "0"
+    """The oldest rcp that its distribution works with."""
 
     def load(self) -> Any:
+        what = f"the {self.kind} '{self.name}' of {self.distribution} {self.version}"
         try:
-            return importlib.metadata.EntryPoint(self.name, self.target, self.kind).load()
+            loaded = importlib.metadata.EntryPoint(self.name, self.target, self.kind).load()
         except (Exception, SystemExit) as error:
+            remedy = f"Reinstall or upgrade {self.distribution}, or report the error there."
+            # Python names the module that lacks a name in one way for each form of import.
+            lacking = getattr(getattr(error, "obj", None), "__name__", None)
+            if (error.name if isinstance(error, ImportError) else lacking) == "rcp":
+                remedy = f"It may need a newer rcp than this one, {core_version()}. Upgrade rcp."
             raise InputError(
-                f"the {self.kind} '{self.name}' of {self.distribution} {self.version} fails to"
-                f" load: {type(error).__name__}: {error}",
-                f"Reinstall or upgrade {self.distribution}, or report the error there.",
+                f"{what} fails to load: {type(error).__name__}: {error}", remedy
             ) from error
+        if self.kind == "command" and not isinstance(loaded, click.Command):
+            raise InputError(f"{what} is not a click command", "Decorate it with @click.command().")
+        return loaded
 
 
 @functools.cache
 def installed() -> tuple[Entry, ...]:
     """Every rcp entry point. Those of a bundle are credited to the members that it provides."""
     found: dict[tuple[str, str, str], Entry] = {}
+    seen = set()
     for distribution in importlib.metadata.distributions():
         if "[rcp." not in (distribution.read_text("entry_points.txt") or ""):
             continue
-        points = [point for point in distribution.entry_points if point.group.startswith("rcp.")]
-        members = {point.module: point.name for point in points if point.group == "rcp.provides"}
-        name, version = distribution.name, distribution.version
+        metadata = distribution.metadata
+        name, version = metadata["Name"] or "unnamed", metadata["Version"] or "0"
+        # As with its modules, the first copy on the path hides any other.
+        if normal(name) in seen:
+            continue
+        seen.add(normal(name))
+        try:
+            points = [p for p in distribution.entry_points if p.group.startswith("rcp.")]
+        except (TypeError, ValueError):
+            found[name, "", ""] = Entry("metadata", "entry_points.txt", "", name, version)
+            continue
+        members = {point.value: point.name for point in points if point.group == "rcp.provides"}
+        bounds = [point.name for point in points if point.group == "rcp.minimum_version"]
+        needs = metadata.get_all("Requires-Dist") or ()
+        bounds += [match[1] for match in map(_LOWER_BOUND.fullmatch, needs) if match]
+        minimum = max(bounds, key=_release, default="0")
         for point in points:
-            owner = members.get(point.module.partition(".")[0], name)
-            entry = Entry(point.group.removeprefix("rcp."), point.name, point.value, owner, version)
-            # A bundle and one of its members may both be installed.
-            found.setdefault((entry.kind, entry.name, entry.target), entry)
+            if point.group != "rcp.minimum_version":
+                owner = members.get(re.split(r"[.:]", point.value)[0], name)
+                key = point.group.removeprefix("rcp."), point.name, point.value
+                # A bundle and one of its members may both be installed.
+                found.setdefault(key, Entry(*key, owner, version, minimum))
     return tuple(sorted(found.values(), key=lambda entry: (entry.distribution, entry.name)))
 
 
@@ -64,26 +94,65 @@ def of_kind(kind: str) -> list[Entry]:
 
 
 def find(kind: str, name: str) -> Entry:
+    """The one entry of this name, if this rcp is new enough for it. Nothing is imported."""
     matches = [entry for entry in of_kind(kind) if entry.name == name]
     if not matches:
+        refuse_if_left_out(kind, name)
         raise InputError(
             f"no installed plugin has a {kind} named '{name}'",
             f"{suggest(name, (entry.name for entry in of_kind(kind)))}"
             " `rcp plugins list` shows what is installed.",
         )
     if len(matches) > 1:
-        owners = " and ".join(entry.distribution for entry in matches)
-        raise InputError(f"{owners} each have a {kind} named '{name}'", "Uninstall one of them.")
-    return matches[0]
+        owners = " and ".join(f"{entry.distribution} {entry.version}" for entry in matches)
+        raise InputError(
+            f"{owners} each have a {kind} named '{name}'",
+            f"Uninstall one of them, or rename its entry point in the group rcp.{kind}.",
+        )
+    (entry,) = matches
+    if _release(entry.minimum_core) > _release(core_version()):
+        raise InputError(
+            f"the {kind} '{name}' of {entry.distribution} {entry.version} needs rcp"
+            f" {entry.minimum_core} or later, and this is {core_version()}",
+            f"Upgrade rcp, or install an older {entry.distribution}.",
+        )
+    return entry
+
+
+@functools.cache
+def catalogue() -> dict[str, dict[str, str]]:
+    """For each kind, the distributions behind the names of rcp's own plugins, installed or not."""
+    return tomli.loads(Path(__file__).with_name("_catalogue.toml").read_text(encoding="utf-8"))
+
+
+def refuse_if_left_out(kind: str, name: str) -> None:
+    """Say which of rcp's own plugins has this name, if that one is not installed."""
+    owner = catalogue().get(kind, {}).get(name)
+    if owner and not is_installed(owner):
+        raise InputError(
+            f"the {kind} '{name}' needs {owner}, which is not installed",
+            f"In a clone of rcp, run: pip install ./plugins/{owner.removeprefix('rcp-')}",
+        )
 
 
 def is_installed(distribution: str) -> bool:
-    def normal(name: str) -> str:
-        return re.sub(r"[-_.]+", "-", name).lower()
-
     if any(normal(entry.distribution) == normal(distribution) for entry in installed()):
         return True
     return bool(distribution) and any(importlib.metadata.distributions(name=distribution))
+
+
+def normal(distribution: str) -> str:
+    return re.sub(r"[-_.]+", "-", distribution).lower()
+
+
+def core_version() -> str:
+    return next((entry.version for entry in installed() if entry.distribution == "rcp-core"), "0")
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """`"0.2"`, `"0.2.0"` and `"0.2.0rc1"` are the same release."""
+    numbers = re.match(r"v?(\d+(?:\.\d+)*)", version)
+    return (*map(int, numbers[1].split(".") if numbers else ()), 0, 0, 0, 0)[:4]
 
 
 def local_file(use: str) -> tuple[Path, str] | None:
@@ -152,7 +221,7 @@ def _import_file(path: Path, name: str) -> Any:
         try:
             # Compiled here, because cached bytecode misses an edit made within the same second.
             exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             del sys.modules[module_name]
             raise InputError(
                 f"{path} fails to load: {type(error).__name__}: {error}",

@@ -1,0 +1,1 @@
+"""`rcp plugins check`: trying a plugin against the contracts that the loop relies on."""

@@ -1,0 +1,209 @@
+"""Contracts tried on one step's examples, with the weights of a run that has just been made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rcp._checking.findings import Breach, NotTried, close, difference
+from rcp._checking.plans import contents
+from rcp._checking.variants import using
+from rcp._engine import Engine, Totals
+from rcp._recipe.resolved import Stage
+from rcp._training.sharing import derive_seed
+from rcp._training.task import Task
+from rcp._types import Context, DataSource, Scores, Split, Step
+
+_EXAMPLES = 6
+_PROMPTS = 3
+_TOLERANCE = 1e-4
+_OWN_SEED = (
+    "Draw noise in `load`, from the example's own seed: torch.Generator().manual_seed(seed)."
+)
+
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Probes:
+    stage: Stage
+    """Without dropout."""
+    data: DataSource
+    splits: dict[str, Split]
+    engine: Engine
+    context: Context
+    checkpoint: Path
+
+    def noise_is_seeded(self) -> None:
+        if len({repr(contents(self._batch(self._chosen))) for _ in range(3)}) > 1:
+            raise Breach(
+                "the data draws unseeded noise: the same examples and seeds load differently",
+                _OWN_SEED,
+            )
+        whole = [self._chosen]
+        for measure, when in ((self._scored, "evaluation"), (self._trained, "training")):
+            first = measure(whole, seed=1)
+            if change := difference(first, measure(whole, seed=2), _TOLERANCE / 100):
+                dropout = " If it is dropout, give the model a setting with `dropout` in its name."
+                raise Breach(
+                    f"the loss or the model draws unseeded noise in {when}: with dropout off, on"
+                    f" the same batch twice, {change}",
+                    _OWN_SEED + (dropout if when == "training" else ""),
+                )
+
+    def loss_is_a_sum(self) -> None:
+        once = self._scored([self._chosen])
+        twice = self._scored([sorted(self._chosen * 2, key=self._chosen.index)])
+        if not once["the loss"]:
+            raise NotTried("the loss of the first examples is 0")
+        for name, value in once.items():
+            if close(2 * value, twice[name], _TOLERANCE):
+                continue
+            seen = f"with each example given twice, it goes from {value:.6g} to {twice[name]:.6g}"
+            if name == "loss_count":
+                remedy = "Count what the loss is summed over: targets, or examples."
+                raise Breach(f"loss_count does not add up: {seen}", remedy)
+            what = "a mean, not a sum" if close(value, twice[name], _TOLERANCE) else "not a sum"
+            remedy = "Give each metric as a sum and its divisor, both of which grow with the batch."
+            if name == "the loss":
+                remedy = (
+                    'Return the sum (reduction="sum") of terms that each depend on one example and'
+                    " its own seed. rcp divides by the whole update's `loss_count`."
+                )
+            raise Breach(f"{name} is {what}: {seen}", remedy)
+
+    def ignores_micro_batches(self) -> None:
+        if len(self._chosen) < 2:
+            raise NotTried("a step has a single example")
+        apart = [[position] for position in self._chosen]
+        if change := difference(self._trained([self._chosen]), self._trained(apart), _TOLERANCE):
+            raise Breach(
+                f"from one batch of {len(apart)} examples to {len(apart)} batches of one, {change}",
+                "An example's loss must not depend on its neighbours. Look for unmasked padding,"
+                " batch statistics, and one generator shared by a whole batch.",
+            )
+
+    def kernels_equal_plain(self) -> None:
+        plain = replace(self, stage=using(self.stage, "kernels", "plain"))
+        whole = [self._chosen]
+        if change := difference(plain._trained(whole), self._trained(whole), 10 * _TOLERANCE):
+            raise Breach(
+                f"from the plain ops to these, {change}",
+                "A kernel computes what its plain op does, forward and backward.",
+            )
+
+    def can_be_planned(self) -> None:
+        stage, engine, context = self.stage, self.engine, self.context
+        data = stage["data"].call("build_data", context=context)
+        data.estimate()
+        ops = stage["kernels"].call(
+            "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
+        )
+        engine.measure(
+            lambda: stage["model"].call(
+                "build_model", data=data, ops=ops, context=context, fresh=False
+            )
+        )
+
+    def scores_repeat(self, prompts: list[str]) -> None:
+        """Adds the first prompts that the evaluator asks for to `prompts`."""
+        if "valid" not in self.splits:
+            raise NotTried("the recipe has no validation data")
+        components = {k: c for k, c in self.stage.components.items() if k != "evaluate"}
+        task = self._task(replace(self.stage, components=components))
+        metrics = task.evaluate("valid", self.splits["valid"])["metrics"]
+        texts: dict[tuple[str, ...], list[str]] = {}
+
+        def generate(asked: Sequence[str]) -> list[str]:
+            if tuple(asked) not in texts:
+                prompts.extend(asked[: max(0, _PROMPTS - len(prompts))])
+                texts[tuple(asked)] = task.generate(model, asked, range(len(asked)))
+            return list(texts[tuple(asked)])
+
+        def score(seed: int) -> Figures:
+            self.engine.seed(seed)
+            given = {"data": self.data, "split": "valid", "metrics": metrics, "generate": generate}
+            scores = self.stage["evaluate"].call("evaluate", model=model, **given)
+            if not isinstance(scores, Scores):
+                raise Breach(f"`evaluate` returned {type(scores).__name__}", "Return rcp.Scores.")
+            return {name: float(value) for name, value in scores.metrics.items()}
+
+        with self.engine.evaluating() as model:
+            if change := difference(score(1), score(2), _TOLERANCE):
+                raise Breach(
+                    f"scoring the same weights twice, {change}",
+                    "Give whatever the evaluator draws a generator with a fixed seed.",
+                )
+
+    def texts_follow_seeds(self, prompts: Sequence[str]) -> None:
+        if not prompts:
+            raise NotTried("no evaluator gave it a prompt", "Pass --prompt.")
+        task, numbers = self._task(self.stage), range(len(prompts))
+        with self.engine.evaluating() as model:
+            together = task.generate(model, prompts, numbers)
+            for number in numbers:
+                self.engine.seed(number)
+                (alone,) = task.generate(model, [prompts[number]], [number])
+                if alone != together[number]:
+                    raise Breach(
+                        f"{prompts[number][:80]!r} gives {together[number][:80]!r}, and alone with"
+                        f" the same seed, {alone[:80]!r}",
+                        "Draw from one generator for each prompt, with its seed, and mask padding.",
+                    )
+
+    @cached_property
+    def _step(self) -> Step:
+        return next(iter(self.splits["train"].plan(None)))
+
+    @cached_property
+    def _chosen(self) -> list[int]:
+        """Positions from the step's shortest example to its longest, the order `load` gets."""
+        order = sorted(range(len(self._step.sizes)), key=self._step.sizes.__getitem__)
+        count = min(_EXAMPLES, len(order))
+        return [order[n * (len(order) - 1) // max(count - 1, 1)] for n in range(count)]
+
+    def _batch(self, positions: Sequence[int]) -> Any:
+        examples = [self._step.examples[position] for position in positions]
+        return self.splits["train"].load(examples, [derive_seed("check", p) for p in positions])
+
+    def _task(self, stage: Stage) -> Task:
+        """A new model each time, so that no trial sees what another left in it."""
+        task = Task(stage, self.data, self.engine, self.context)
+        self.engine.load_weights([self.checkpoint], ema=False)
+        return task
+
+    def _scored(self, parts: Sequence[Sequence[int]], seed: int = 1) -> Figures:
+        self._task(self.stage)
+        batches = [self._batch(part) for part in parts]
+        count = self._count(batches)
+        self.engine.seed(seed)
+        with self.engine.evaluating():
+            return _figures(self.engine.totals(batches, True), count)
+
+    def _trained(self, parts: Sequence[Sequence[int]], seed: int = 1) -> Figures:
+        self._task(self.stage)
+        optimizer = self.stage["optimizer"]
+        self.engine.start_training(
+            lambda named: optimizer.call("build_optimizer", parameters=named), 0.0, 0.0
+        )
+        batches = [self._batch(part) for part in parts]
+        count = self._count(batches)
+        self.engine.seed(seed)
+        update = self.engine.update(batches, 1 / (count or 1), 0.0)
+        return _figures(update.totals, count) | {"the gradient's norm": update.grad_norm}
+
+    def _count(self, batches: Sequence[Any]) -> float:
+        return sum(float(self.stage["loss"].call("loss_count", batch=batch)) for batch in batches)
+
+
+def _figures(totals: Totals, count: float) -> Figures:
+    if not math.isfinite(totals.loss):
+        raise Breach(f"the loss is {totals.loss}", "Does it divide by a count that can be 0?")
+    figures = {"the loss": totals.loss, "loss_count": count}
+    for name, (total, divisor) in totals.metrics.items():
+        figures |= {f"the metric '{name}'": total, f"the divisor of '{name}'": divisor}
+    return figures

@@ -1,0 +1,32 @@
+"""For a plugin's own tests."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from rcp._checking.findings import Finding
+from rcp._checking.suite import Options, check
+
+__all__ = ["Finding", "check_plugin"]
+
+
+def check_plugin(
+    name: str | os.PathLike[str],
+    *,
+    recipe: str | os.PathLike[str] | None = None,
+    profile: str | None = None,
+    overrides: Sequence[str] = (),
+    processes: int = 2,
+    prompts: Sequence[str] = (),
+) -> list[Finding]:
+    """Do what `rcp plugins check` does, and raise `AssertionError` if a contract is broken.
+
+    `overrides` are `--set` arguments, such as `"model.layers=2"`. Returns every finding.
+    """
+    __tracebackhide__ = True
+    options = Options(os.fspath(recipe) if recipe else None, profile, overrides, processes, prompts)
+    findings = list(check(os.fspath(name), options))
+    if failed := [finding for finding in findings if finding.status == "failed"]:
+        raise AssertionError("\n".join(f"{finding.subject}\n{finding}" for finding in failed))
+    return findings
