@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,15 +24,20 @@ if TYPE_CHECKING:
     from rcp._training.task import Task
 
 
-@dataclass(frozen=True)
 class ResolvedRecipe:
-    """A valid recipe at one size."""
+    """A valid recipe at one size. `read_recipe` gives one."""
 
-    file: Path
-    profiles: Sequence[str]
-    """Every size that the file offers, the base tables' first."""
-    settings: Mapping[str, Any]
-    """What `recipe.toml` in a run folder would hold: every setting, defaults included."""
+    def __init__(self, source: Source, profile: str | None) -> None:
+        self._recipe = source.resolve(profile)
+        self.file: Path = source.path
+        self.profiles: Sequence[str] = tuple(source.profiles)
+        """Every size that the file offers, the base tables' first."""
+        self.settings: Mapping[str, Any] = self._recipe.document()
+        """What `recipe.toml` in a run folder would hold: every setting, defaults included."""
+
+    def check_inputs(self) -> None:
+        """Raise `InputError` if a file or tool that it needs is missing, as `rcp check` does."""
+        self._recipe.check_inputs()
 
 
 class TrainedRun:
@@ -118,8 +122,7 @@ def read_recipe(
     set: Mapping[str, Any] | None = None,
 ) -> ResolvedRecipe:
     """Validate and resolve a path or a bundled name. Without `profile`, that is the base tables."""
-    source = Source(os.fspath(recipe), _assignments(set))
-    return ResolvedRecipe(source.path, tuple(source.profiles), source.resolve(profile).document())
+    return ResolvedRecipe(Source(os.fspath(recipe), _assignments(set)), profile)
 
 
 def run(

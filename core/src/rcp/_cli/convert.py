@@ -15,13 +15,13 @@ import click
 from rcp._cli import options
 from rcp._console import Console
 from rcp._errors import InputError
-from rcp._recipe.resolved import Component
 from rcp._recipe.source import Source
 from rcp._run.disk import writing
 from rcp._run.folder import RunFolder
 from rcp._run.state import State
 from rcp._run.stored import StoredRun
-from rcp._training.loading import blank_task, stored_task
+from rcp._training.exporting import export_run
+from rcp._training.loading import blank_task
 from rcp._training.saving import save
 from rcp._types import Context
 
@@ -46,7 +46,11 @@ def import_(
     console = Console()
     resolved = Source(recipe, overrides).resolve(profile)
     model = resolved.stages[-1]["model"]
-    _require(model, "import_checkpoint")
+    if not model.implements("import_checkpoint"):
+        raise InputError(
+            f"the model '{model.use}' has no `import_checkpoint` hook",
+            "To start from the weights of an rcp run, set train.init_from.",
+        )
     with _new_folder(out) as aside:
         folder = RunFolder(aside)
         folder.claim()
@@ -66,27 +70,19 @@ def import_(
 @click.command()
 @options.run_folder
 @_out
-@click.option("--format", "layout", metavar="NAME", help="Default: the model's usual one.")
+@click.option(
+    "--format",
+    "layout",
+    metavar="NAME",
+    help="safetensors, or one of the model's own formats. Default: the model's usual one.",
+)
 @options.checkpoint
 def export(run: Path, out: Path, layout: str | None, checkpoint: str | None) -> None:
-    """Write RUN's model in another library's layout."""
-    stored = StoredRun.open(run, Console().say, checkpoint, ["train.precision=fp32"])
-    _require(stored.stage["model"], "export")
+    """Write RUN's model for use elsewhere, with a model card, and check it by loading it again."""
+    stored = StoredRun.open(run, Console().say, checkpoint)
     with _new_folder(out) as aside:
-        task = stored_task(stored)
-        with task.engine.evaluating() as model:
-            report = stored.stage["model"].call(
-                "export", model=model, data=task.data, format=layout, folder=aside
-            )
-    Console().say(f"Exported to {out}: {report}")
-
-
-def _require(model: Component, hook: str) -> None:
-    if not model.implements(hook):
-        raise InputError(
-            f"the model '{model.use}' has no `{hook}` hook",
-            "A run's own weights are in model.safetensors, in each folder under checkpoints/.",
-        )
+        contents = export_run(stored, layout, aside)
+    Console().say(f"Exported to {out}: {contents}")
 
 
 @contextlib.contextmanager

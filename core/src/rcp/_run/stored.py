@@ -11,6 +11,9 @@ from rcp._recipe.resolved import Recipe, Stage
 from rcp._run.checkpoints import Checkpoint
 from rcp._run.folder import RunFolder
 
+# Using the weights needs neither the run's launcher nor its tracker, which may not be installed.
+_DETACHED = ("launch.use=auto", "track.use=none")
+
 
 @dataclass(frozen=True)
 class StoredRun:
@@ -28,10 +31,10 @@ class StoredRun:
         which: str | None = None,
         overrides: Sequence[str] = (),
     ) -> StoredRun:
-        """`path` is a run folder or one of its checkpoints. `which` defaults to the recipe's."""
+        """`path` is a run folder, a checkpoint or an export. `which` defaults to the recipe's."""
         folder = folder_of(path)
-        recipe = folder.read_recipe(overrides)
-        if folder.path != RunFolder(path).path:
+        recipe = folder.read_recipe([*_DETACHED, *overrides])
+        if folder.path != RunFolder(path).path or _is_export(folder):
             if which:
                 raise InputError(f"{path} is a checkpoint already", "Drop --checkpoint.")
             chosen = [Checkpoint.open(path)]
@@ -53,11 +56,16 @@ def folder_of(path: Path) -> RunFolder:
     folder = RunFolder(path)
     if folder.path.parent.name == "checkpoints" and not folder.exists:
         folder = RunFolder(folder.path.parent.parent)
-    if not folder.exists or not path.is_dir():
+    if not (folder.exists or _is_export(folder)) or not path.is_dir():
         raise InputError(
             f"{path} is not a run folder", "Give a folder that `rcp run` or `rcp import` wrote."
         )
     return folder
+
+
+def _is_export(folder: RunFolder) -> bool:
+    """The safetensors export is a checkpoint that has the recipe and the assets inside it."""
+    return folder.recipe_file.is_file() and (folder.path / "manifest.json").is_file()
 
 
 def weights_name(checkpoints: Sequence[Checkpoint]) -> str:
