@@ -1,0 +1,101 @@
+"""`rcp compare`."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import rcp
+from rcp_workbench import terminal
+from rcp_workbench.comparison import Comparison
+from rcp_workbench.runs import find_runs
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--metric", "metrics", metavar="SPLIT.NAME", multiple=True, help="Show only this; repeatable."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def compare(runs: tuple[Path, ...], metrics: tuple[str, ...], as_json: bool) -> None:
+    """Show how runs differ, and their scores over seeds.
+
+    Each of RUNS is a run folder, or a folder with runs below it, such as a sweep's.
+    """
+    comparison = Comparison(find_runs(runs))
+    for metric in metrics:
+        if metric not in comparison.metrics:
+            raise rcp.InputError(
+                f"no finished run has the score '{metric}'",
+                f"Choose from: {', '.join(comparison.metrics) or 'nothing yet'}.",
+            )
+    if as_json:
+        click.echo(json.dumps(_as_data(comparison, metrics), indent=2, default=str))
+    else:
+        print_comparison(comparison, metrics)
+
+
+def print_comparison(comparison: Comparison, metrics: Sequence[str] = ()) -> None:
+    """A row for each group, or a column if only that fits; failing both, fewer scores."""
+    width = shutil.get_terminal_size((120, 24)).columns
+    columns = _columns(comparison, metrics or comparison.metrics)
+    layouts = [terminal.table(list(zip(*columns, strict=True))), terminal.table(columns)]
+    lines = next((lines for lines in layouts if max(map(len, lines)) <= width), None)
+    hidden: list[str] = []
+    if lines is None and len(comparison.groups) < len(comparison.cells()):
+        lines = layouts[1]
+    elif lines is None:
+        deciding = {group.deciding.partition(".")[2] for group in comparison.groups}
+        kept = metrics or [m for m in comparison.metrics if m.partition(".")[2] in deciding]
+        hidden = [] if metrics else [m for m in comparison.metrics if m not in kept]
+        lines = terminal.table(list(zip(*_columns(comparison, kept), strict=True)))
+    terminal.show(lines)
+    if any(len(group.finished) > 1 for group in comparison.groups):
+        click.echo("± is the standard deviation over seeds.")
+    for rule in dict.fromkeys(group.runs[0].best_rule for group in comparison.best):
+        click.echo(f"* is the best by {rule}.")
+    if hidden:
+        click.echo(f"`rcp compare --metric` shows the rest: {', '.join(hidden)}.")
+    for warning in comparison.warnings():
+        terminal.say(f"warning: {warning}")
+
+
+def _columns(comparison: Comparison, metrics: Sequence[str]) -> list[list[str]]:
+    groups = comparison.groups
+    # A sweep's folder names only repeat the settings.
+    labels = ["/".join(part for part in g.label.split("/") if "=" not in part) for g in groups]
+    columns = [["run", *labels]] if any(labels) else []
+    columns += [[key, *values] for key, values in comparison.cells().items()]
+    columns.append(["seeds", *(group.seeds for group in groups)])
+    for metric in metrics:
+        marks = (" *" * (g in comparison.best and g.deciding == metric) for g in groups)
+        scores = (str(group.scores.get(metric, "-")) for group in groups)
+        columns.append([metric, *map(str.__add__, scores, marks)])
+    return columns
+
+
+def _as_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str, Any]:
+    groups = [
+        {
+            "label": group.label,
+            "settings": {key: group.settings.get(key) for key in comparison.keys},
+            "runs": [
+                {"folder": str(run.folder), "seed": run.seed, "status": run.status}
+                for run in group.runs
+            ],
+            "scores": {
+                metric: {"mean": s.mean if math.isfinite(s.mean) else None, "std": s.deviation}
+                for metric, s in group.scores.items()
+                if metric in (metrics or comparison.metrics)
+            },
+            "best": group in comparison.best,
+        }
+        for group in comparison.groups
+    ]
+    return {"groups": groups, "warnings": comparison.warnings()}

@@ -1,0 +1,48 @@
+"""Reading and writing the user's files, with errors that say what to do."""
+
+from __future__ import annotations
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+import rcp
+
+_MAX_BYTES = 1 << 20
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise rcp.InputError(f"cannot read {path}: {error.strerror}", "Correct the path.") from None
+    if len(raw) > _MAX_BYTES:
+        raise rcp.InputError(f"{path} is over 1 MiB", "Is it the right file?")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return tomli.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise rcp.InputError(f"{path}:{line}: not valid UTF-8", "Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise rcp.InputError(f"{path}: {error}", "Correct the TOML there.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Readers see the old content or the new, never a part."""
+    aside = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            aside.write_text(text, encoding="utf-8", errors="replace")
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+    except OSError as error:
+        raise rcp.RunError(
+            f"cannot write {path}: {error.strerror}", "Free some space, or choose another place."
+        ) from None
