@@ -53,11 +53,17 @@ class Engine(Protocol):
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank."""
 
+    def first(self) -> AbstractContextManager[None]:
+        """The first process runs the block before the others do, however long that takes."""
+
     def seed(self, seed: int) -> None:
         """Seed the generators behind initial weights and dropout."""
 
     def measure(self, build_model: Callable[[], Any]) -> Mapping[str, float]:
         """`parameters`, and this device's `flops_per_second`, without allocating the model."""
+
+    def building(self, fresh: bool) -> AbstractContextManager[Any]:
+        """Surrounds the building of a model. Unless `fresh`, its weights will be overwritten."""
 
     def adopt(self, model: Any, loss: Callable[[Any, Any], Loss]) -> int:
         """Take a new model, in place of any before it. Returns its number of parameters."""
@@ -73,28 +79,40 @@ class Engine(Protocol):
     def micro_batch_tokens(self) -> int:
         """What `"auto"` means for this model on this device."""
 
-    def update(self, batches: Sequence[Any], weight: float, lr_factor: float) -> Update:
+    def update(
+        self, batches: Sequence[Any], weight: float, lr_factor: float, recover: bool = False
+    ) -> Update:
         """Backpropagate `weight` times the loss of this process's batches, and take a step.
 
-        A weight of 0 marks a process that only keeps the others company.
+        A weight of 0 marks a process that only keeps the others company. With `recover`, if any
+        process runs out of memory, all raise `MemoryError` and are as they were before the call.
         """
 
-    def evaluating(self) -> AbstractContextManager[Any]:
-        """Gives the whole model for evaluation: no dropout or gradient, and EMA weights if any."""
+    def evaluating(self, alone: bool = True) -> AbstractContextManager[Any]:
+        """Gives the model for evaluation: no dropout or gradient, and EMA weights if any.
 
-    def totals(self, batches: Sequence[Any], counted: bool) -> Totals:
+        Each process may run it `alone`. Otherwise only `totals` does, and it may stay sharded.
+        """
+
+    def totals(self, batches: Sequence[Any], counted: bool, recover: bool = False) -> Totals:
         """Loss and metrics of the batches over all processes, inside `evaluating`."""
 
     def save(self, folder: Path) -> None:
-        """Write the weights and any training state, in files that do not depend on the layout."""
+        """Write the weights and any training state, in files that any layout can load."""
 
     def load(self, folder: Path) -> None:
         """Restore all that `save` wrote, after `start_training`."""
 
     def load_weights(self, folders: Sequence[Path], ema: bool) -> None:
-        """Set the weights to the mean of these checkpoints' (their EMA, if asked and there)."""
+        """Set the weights to the mean of these checkpoints' (their EMA, if asked and there).
+
+        Any moving average starts afresh. After `start_training`, a process reads only its shard.
+        """
 
     def set_weights(self, weights: Mapping[str, Any], source: str) -> None:
         """Set every weight from tensors by name. `source` names them in errors."""
+
+    def tracing(self, file: Path) -> AbstractContextManager[None]:
+        """Profile what runs inside, and write it to `file` in Chrome's trace format."""
 
     def close(self) -> None: ...

@@ -7,6 +7,8 @@ import functools
 import os
 import sys
 
+from rcp import _srun
+
 _SCHEDULER_JOBS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
@@ -22,12 +24,17 @@ def visible_gpus() -> int:
     return 0 if failed else count.value
 
 
+def cores() -> int:
+    """The CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def in_scheduler_job() -> bool:
     return any(name in os.environ for name in _SCHEDULER_JOBS)
 
 
-def launched_as() -> tuple[int, int] | None:
+def launched_as(by_srun: bool = True) -> tuple[int, int] | None:
     """This process's rank and the number of processes, if a launcher started it."""
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return None
+    return _srun.task() if by_srun else None

@@ -6,73 +6,147 @@ import contextlib
 import ctypes
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rcp import _plugins, _signals
-from rcp._errors import InputError
+from rcp import _hardware, _plugins, _signals, _watch
+from rcp._console import Console
+from rcp._errors import InputError, RunError
 from rcp._hooks import hookimpl
+from rcp._run.disk import writing
+from rcp._run.failure import Failure
+from rcp._run.folder import RunFolder
+from rcp._run.request import Request
 
 _PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 5
+_POLL_SECONDS = 0.1
+_CARRIED = ("RCP_CACHE", "RCP_SITE", "HF_HOME", "HF_HUB_OFFLINE", "GLOO_SOCKET_IFNAME")
 
 
 @dataclass(frozen=True)
 class Job:
     """Processes to start, each running `python -m <module> <arguments>`.
 
-    They learn their place from `RANK`, `LOCAL_RANK`, `WORLD_SIZE` and `MASTER_*`.
+    They learn their place from `RANK`, `LOCAL_RANK`, `WORLD_SIZE` and `MASTER_*`, or from srun.
     """
 
     folder: Path
     """The run folder."""
     arguments: tuple[str, ...]
+    """They hold no character that a shell or a launcher would change."""
     processes: int
     """Processes on each node."""
     dry_run: bool = False
     """Show what would be done, and do nothing."""
+    processes_given: bool = False
+    """Whether the user passed `-n`. If not, a launcher that knows better may choose."""
     module: str = "rcp._worker"
 
-    def environment(self, nodes: int = 1) -> dict[str, str]:
-        """Variables for the workers, with which each checks that the launcher kept its word."""
-        return {"RCP_PROCESSES": str(self.processes * nodes)}
+    def environment(self, nodes: int | None = 1) -> dict[str, str]:
+        """Variables for the workers, with which each checks that the launcher kept its word.
 
-    def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
+        `nodes` is None if their number may change.
+        """
+        threads = str(max(1, _hardware.cores() // self.processes))
+        return {
+            **({"RCP_PROCESSES": str(self.processes * nodes)} if nodes else {}),
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
+            # Or a random.py in the working folder would be imported in place of the real one.
+            "PYTHONSAFEPATH": "1",
+        }
+
+    def carrying(self, environment: Mapping[str, str]) -> Job:
+        """For workers started through ssh: the job with these variables among its arguments."""
+        inherited = {name: os.environ[name] for name in _CARRIED if name in os.environ}
+        variables = {**inherited, **environment, _watch.SUPERVISOR: _watch.identity()}
+        request = replace(Request.parse(self.arguments), variables=variables)
+        return replace(self, arguments=request.arguments())
+
+    def command(self) -> list[str]:
+        """For a queue: an `rcp run` that does this job later, with the recipe as it is now."""
+        frozen = self.folder / ".queued.toml"
+        if not self.dry_run:
+            with writing(frozen):
+                shutil.copyfile(RunFolder(self.folder).launch_file, frozen)
+        rcp_run = [sys.executable, "-P", "-m", "rcp", "run", str(frozen), "--out", str(self.folder)]
+        return [*rcp_run, "-n", str(self.processes), *Request.parse(self.arguments).options()]
+
+    def run(
+        self, command: Sequence[str], environment: Mapping[str, str], restarts: bool = False
+    ) -> int:
         """Run a launcher's command to its end, or print it for a dry run.
 
-        A signal makes the workers save and stop. If rcp is killed, they end with it.
+        A signal makes the workers save and stop. If rcp is killed, they end with it. The first
+        error of any worker is shown here and ends them all, unless the launcher `restarts` them.
         """
         if self.dry_run:
             assignments = [f"{name}={shlex.quote(value)}" for name, value in environment.items()]
             print(*assignments, shlex.join(command))
             return 0
+        failure_file = RunFolder(self.folder).failure_file
+        seen = Failure.read(failure_file)
+        with _signals.noted(self._request_stop):
+            child = _start(command, {**environment, _watch.SUPERVISOR: _watch.identity()})
+            try:
+                while True:
+                    status = child.poll()
+                    if (failure := Failure.read(failure_file)) and failure != seen:
+                        Console().say((seen := failure).message)
+                        # Wrong input would be just as wrong after a restart.
+                        if not restarts or failure.status == InputError.exit_status:
+                            return failure.status
+                    if status is not None:
+                        return status if status >= 0 else 128 - status
+                    time.sleep(_POLL_SECONDS)
+            except KeyboardInterrupt:
+                with contextlib.suppress(RunError):  # This reaches the workers on other nodes.
+                    Failure("error: interrupted twice", 130).publish(failure_file)
+                raise
+            finally:
+                _end(child)
+
+    def _request_stop(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            _signals.request_stop(self.folder, name)
+
+
+def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    try:
         # In its own session the launcher misses the terminal's Ctrl-C, on which it would kill
         # workers that are still saving.
-        child = subprocess.Popen(
+        return subprocess.Popen(
             command,
             env={**os.environ, **environment},
             stdin=subprocess.DEVNULL,
+            stdout=2,
             start_new_session=True,
             preexec_fn=_die_with_parent if sys.platform == "linux" else None,
         )
-        try:
-            with _signals.noted(lambda name: _signals.request_stop(self.folder, name)):
-                status = child.wait()
-        finally:
-            if child.poll() is None:
-                child.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(_GRACE_SECONDS)
-                child.kill()
-        return status if status >= 0 else 128 - status
+    except OSError as error:
+        raise InputError(
+            f"cannot run {command[0]}: {error.strerror}",
+            "Install it, or choose another --launcher.",
+        ) from None
 
 
 def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    """At once: a launcher asked nicely waits for stuck workers, then buries their error."""
+    if child.poll() != 0:
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
+        # Workers in sessions of their own notice within a tenth of a second.
+        time.sleep(5 * _POLL_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,25 @@ import contextlib
 import os
 import signal
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rcp import _hardware, _signals
+from rcp import _hardware, _signals, _site, _srun, _watch
 from rcp._console import Console
-from rcp._errors import ExpectedError, RunError
+from rcp._errors import InputError, RunError
+from rcp._recipe.changes import changes
 from rcp._recipe.resolved import Recipe
 from rcp._recipe.source import Source
+from rcp._run.alarm import Alarm
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.summary import summarize
 from rcp._training.stages import Run
+from rcp._training.tracking import tracking
+
+# NFS may go on denying for a minute that a file exists.
+_SHARING_SECONDS = 70
 
 
 def work(arguments: Sequence[str], recipe: Recipe | None = None) -> int:
@@ -28,42 +32,34 @@ def work(arguments: Sequence[str], recipe: Recipe | None = None) -> int:
     request = Request.parse(arguments)
     folder = RunFolder(request.folder)
     rank, processes = _hardware.launched_as() or (0, 1)
-    run = None
+    alarm = Alarm(folder, rank, processes)
     try:
+        _site.apply_environment()
         with folder.lock("training") if rank == 0 else contextlib.nullcontext():
-            recipe = recipe or Source(folder.launch_file).resolve()
-            run = Run(recipe, request, Console(folder.log_file, silent=rank > 0))
-            return exit_status(_train(run, rank, processes))
+            if rank == 0 and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+                folder.failure_file.unlink(missing_ok=True)
+            _srun.adopt(folder.path)
+            own_recipe = bool(recipe or request.recipe_file)
+            recipe = recipe or Source(request.recipe_file or folder.launch_file).resolve()
+            alarm.run = run = Run(recipe, request, Console(folder.log_file, silent=rank > 0))
+            return exit_status(_train(run, alarm, processes, own_recipe))
     except Exception as error:
-        expected = error if isinstance(error, ExpectedError) else None
-        message = str(expected or traceback.format_exc().rstrip())
-        status = expected.exit_status if expected else 1
-        console, who = Console(folder.log_file), f" in process {rank}" if processes > 1 else ""
-        if not _is_first_failure(folder, status):
-            console.record(f"error{who}: {message}")
-            return status
-        console.say(f"error{who}: {message}")
-        # A refused change leaves the folder as it was, result included.
-        if run and (run.begun or not folder.result()):
-            folder.write_failure(run.recipe, message)
-        return status
+        return alarm.fail(error)
 
 
 def exit_status(result: Mapping[str, Any]) -> int:
     return 128 + int(signal.Signals[result["signal"]]) if "signal" in result else 0
 
 
-def _train(run: Run, rank: int, processes: int) -> dict[str, Any]:
+def _train(run: Run, alarm: Alarm, processes: int, own_recipe: bool) -> dict[str, Any]:
     stage, folder = run.recipe.stages[0], run.folder
     if int(os.environ.get("RCP_PROCESSES", processes)) != processes:
         raise RunError(
             f"the launcher started {processes} process(es), not {os.environ['RCP_PROCESSES']}",
             "Check its own settings; `rcp run --dry-run` shows the command.",
         )
-    if rank == 0:
-        # Before torch is even imported, so that a fault in the data is reported at once. The
-        # other processes wait in `build_engine`, and then find the work done.
-        run.prepare()
+    if processes == 1:
+        run.prepare()  # Before torch is even imported, so that a fault is reported at once.
     engine = stage["engine"].call(
         "build_engine", precision=stage.train.precision, context=run.context
     )
@@ -73,44 +69,61 @@ def _train(run: Run, rank: int, processes: int) -> dict[str, Any]:
             f" for {processes} in {stage.train.precision}",
             f"Report this to the makers of the engine '{stage['engine'].use}'.",
         )
-    run.prepare()
     noted: list[str] = []
 
     def stop_signal() -> str | None:
-        return noted[0] if noted else _signals.requested_stop(folder.path) if rank == 0 else None
+        if noted:
+            return noted[0]
+        return _signals.requested_stop(folder.path) if engine.rank == 0 else None
 
+    with alarm.watching(engine.gather(_watch.identity())):
+        _check_agreement(run, own_recipe, engine.gather((engine.precision, run.request.options())))
+        with engine.first():
+            run.prepare()
+        tracked = tracking(run.recipe, folder, run.console.say, engine.rank)
+        with _signals.noted(noted.append), tracked:
+            result = run.train(engine, stop_signal)
+            if engine.rank == 0:
+                _signals.clear_request(folder.path)
+                folder.write_result(result)
+                for line in summarize(result, folder):
+                    run.console.say(line)
     with _signals.noted(noted.append):
-        result = run.train(engine, stop_signal)
-        if rank == 0:
-            _signals.clear_request(folder.path)
-            folder.write_result(result)
-            for line in summarize(result, folder):
-                run.console.say(line)
         engine.close()
     return result
 
 
-def _is_first_failure(folder: RunFolder, status: int) -> bool:
-    """One process's failure brings the others down; only the first is worth showing."""
-    try:
-        with folder.failure_file.open("x") as file:
-            file.write(str(status))
-    except FileExistsError:
-        return False
-    except OSError:
-        pass
-    return True
-
-
-def _end_with_launcher() -> None:
-    parent = os.getppid()
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
+def _check_agreement(run: Run, own_recipe: bool, choices: list[tuple[str, Sequence[str]]]) -> None:
+    """Processes that were started by separate commands may not have been asked the same."""
+    folder = run.folder
+    differences = [
+        f"{' '.join([choices[0][0], *choices[0][1]])} -> {' '.join([precision, *options])}"
+        for precision, options in dict.fromkeys(choices)
+        if (precision, options) != choices[0]
+    ]
+    if own_recipe:
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not folder.launch_file.exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"{folder} is not the first node's run folder",
+                    "Choose an --out that all nodes share.",
+                )
+            time.sleep(0.5)
+        found = changes(Source(folder.launch_file).resolve(), run.recipe)
+        differences += [
+            str(c) for c in found if c.weight != "location" and "launch" not in c.key.split(".")
+        ]
+    if differences:
+        raise InputError(
+            "the processes disagree:" + "".join(f"\n  {line}" for line in differences),
+            "Run the same command on every node. If their devices differ, set train.precision.",
+        )
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    os.environ.update(Request.parse(sys.argv[1:]).variables)
+    _watch.end_with_launcher()
     code = work(sys.argv[1:])
     # A launcher would take an orderly interruption for a crash. rcp reads it from the result.
     sys.exit(0 if code > 128 else code)

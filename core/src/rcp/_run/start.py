@@ -2,60 +2,101 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import shutil
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rcp import _hardware, _signals
 from rcp._console import Console
-from rcp._errors import InputError
+from rcp._errors import InputError, RunError
 from rcp._job import Job
 from rcp._recipe.changes import changes
-from rcp._recipe.resolved import Recipe
+from rcp._recipe.resolved import Component, Recipe
 from rcp._run.disk import writing
+from rcp._run.failure import Failure
 from rcp._run.folder import RunFolder
+from rcp._run.implied import with_implied
 from rcp._run.request import Request
 from rcp._run.stored import folder_of
 from rcp._run.summary import summarize
+from rcp._secrets import is_secret
 from rcp._worker import exit_status, work
 
 # Changing only these gives a finished run nothing to do.
-_IDLE = ("launch.", "engine.", "kernels.", "_every", "micro_batch_tokens", "keep_checkpoints")
+_IDLE = ("launch.", "engine.", "kernels.", "track.", "_every", "micro_batch", "keep_checkpoints")
+_ASSIGNMENT = re.compile(r"""(\w+)=["']?[^\s"'$`/~]{8,}""")
 
 
 def start(recipe: Recipe, request: Request, processes: int | None, dry_run: bool) -> int:
-    folder = RunFolder(request.folder)
-    launched = _hardware.launched_as()
+    folder, recipe = RunFolder(request.folder), with_implied(recipe)
+    launcher = recipe.stages[0]["launch"]
+    # Under srun, a launcher that is told its node's number is meant to run once on each node.
+    spans_nodes = hasattr(launcher.settings, "joins") and launcher.settings.nodes > 1
+    launched = _hardware.launched_as(by_srun=not spans_nodes)
     if launched and processes not in (None, launched[1]):
         raise InputError(
             f"-n {processes} contradicts the launcher's {launched[1]} processes", "Drop -n."
         )
     if launched and launched[0] > 0:
-        return 0 if dry_run else work(request.arguments(), recipe)
-    processes = processes or _hardware.visible_gpus() or 1
-    job = Job(folder.path, request.arguments(), processes, dry_run)
-    launcher = recipe.stages[0]["launch"]
+        idle = dry_run or _is_finished(folder, recipe, request)
+        return 0 if idle else work(request.arguments(), recipe)
+    count = processes or _hardware.visible_gpus() or 1
+    job = Job(folder.path, request.arguments(), count, dry_run, processes is not None)
     for notice in recipe.notices:
         Console().say(notice)
     recipe.check_inputs()
-    if dry_run:
-        folder.check_claim()
+    _refuse_secrets(recipe)
+    joins = not launched and getattr(launcher.settings, "joins", False)
+    if dry_run or joins:
+        if not joins:
+            folder.check_claim()
         if _is_finished(folder, recipe, request):
             Console().say(f"{folder} is finished.")
             return 0
-        return int(launcher.call("launch", job=job))
+        return int(launcher.call("launch", job=job)) if dry_run else _join(recipe, launcher, job)
 
     folder.claim()
-    with folder.lock("command"):
+    with contextlib.ExitStack() as held:
+        held.enter_context(folder.lock("command"))
         with folder.lock("training"):
             if _is_finished(folder, recipe, request):
                 for line in [f"{folder} is already finished.", *summarize(folder.result(), folder)]:
                     Console().say(line)
+                if request.trace:
+                    Console().say("Nothing was traced.")
                 return 0
             _set_up(folder, recipe)
+        if not launched and getattr(launcher.settings, "remote", False):
+            held.close()  # The job will want it.
+            return int(launcher.call("launch", job=job))
         earlier = folder.result()
         status = work(request.arguments()) if launched else launcher.call("launch", job=job)
         return _outcome(folder, recipe, status, earlier)
+
+
+def _join(recipe: Recipe, launcher: Component, job: Job) -> int:
+    """Launch on a node other than the first, which may not even have started yet."""
+    with tempfile.TemporaryDirectory(prefix="rcp-") as scratch:
+        own = RunFolder(Path(scratch))
+        own.write_recipe(recipe, own.launch_file)
+        request = replace(Request.parse(job.arguments), recipe_file=own.launch_file)
+        status = int(launcher.call("launch", job=replace(job, arguments=request.arguments())))
+    return status or exit_status(RunFolder(job.folder).result())
+
+
+def _refuse_secrets(recipe: Recipe) -> None:
+    """A launcher's settings are kept in the run folder, and people share those."""
+    for key, value in recipe.stages[0].tables()["launch"].items():
+        for text in map(str, value if isinstance(value, list) else [value]):
+            for name in filter(is_secret, _ASSIGNMENT.findall(text)):
+                raise InputError(
+                    f"launch.{key} sets {name}, whose value would be kept in the run folder",
+                    "Set it in your shell, or under [environment] in the site file.",
+                )
 
 
 def _is_finished(folder: RunFolder, recipe: Recipe, request: Request) -> bool:
@@ -88,13 +129,17 @@ def _set_up(folder: RunFolder, recipe: Recipe) -> None:
 
 def _outcome(folder: RunFolder, recipe: Recipe, status: int, earlier: dict[str, Any]) -> int:
     """Launchers reduce exit statuses to 0 and 1; the folder has the real one."""
-    if status == 0:
-        # A launcher that only submits leaves the old result in place, and then its 0 stands.
-        return exit_status(result) if (result := folder.result()) != earlier else 0
-    if folder.failure_file.exists():
-        return int(folder.failure_file.read_text() or 1)
-    if not folder.result():
+    result = folder.result()
+    if status == 0 and result != earlier:
+        return exit_status(result)
+    if status == 0 and result:
+        return 0  # A launcher that only submits leaves the old result in place.
+    if failure := Failure.read(folder.failure_file):
+        return failure.status
+    if not result:
         message = f"the processes ended with status {status} before the run did"
         folder.write_failure(recipe, message)
         Console(folder.log_file).say(f"error: {message}\nRun the same command to go on.")
-    return status
+        with contextlib.suppress(RunError):  # For the other nodes.
+            Failure(f"error: {message}").publish(folder.failure_file)
+    return status or 1

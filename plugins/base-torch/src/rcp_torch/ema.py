@@ -10,19 +10,28 @@ from torch import Tensor
 
 
 class MovingAverage:
+    """`tensors` mean nothing until `updates` is above 0."""
+
     def __init__(self, parameters: Mapping[str, Tensor], decay: float) -> None:
         self._parameters, self._decay = parameters, decay
-        self.tensors = {name: tensor.detach().clone() for name, tensor in parameters.items()}
+        self.tensors = {name: torch.zeros_like(tensor) for name, tensor in parameters.items()}
         self.updates = 0
+
+    def advance(self) -> float:
+        """Count an update, and return the share of the average that it keeps."""
+        # A copy at first, then a short memory, so that the random start is soon forgotten.
+        decay = min(self._decay, (1 + self.updates) / (10 + self.updates)) if self.updates else 0.0
+        self.updates += 1
+        return decay
+
+    def by_parameter(self) -> dict[Tensor, Tensor]:
+        return {self._parameters[name]: average for name, average in self.tensors.items()}
 
     @torch.no_grad()
     def update(self) -> None:
-        # A copy at first, then a short memory, so that the random start is soon forgotten.
-        decay = min(self._decay, (1 + self.updates) / (10 + self.updates)) if self.updates else 0.0
         torch._foreach_lerp_(
-            list(self.tensors.values()), list(self._parameters.values()), 1 - decay
+            list(self.tensors.values()), list(self._parameters.values()), 1 - self.advance()
         )
-        self.updates += 1
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:

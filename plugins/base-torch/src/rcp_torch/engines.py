@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 import rcp
 
+if TYPE_CHECKING:
+    from rcp_torch.layout import Sharding
+
 
 @dataclass(frozen=True)
-class Ddp:
-    """A whole copy of the model in each process, with gradients added once per update."""
+class EngineSettings:
+    """What every engine on PyTorch has."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`"auto"` is CUDA if there is a GPU."""
@@ -18,14 +22,51 @@ class Ddp:
     """Use deterministic CUDA kernels, so that resuming is bit-exact on a GPU too. Slower."""
     timeout_seconds: rcp.Seconds = 3600.0
     """How long a process waits for the others during training."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass: far less memory, for a third more work."""
+    compile: bool = False
+    """Train each block through `torch.compile`."""
+
+    def __post_init__(self) -> None:
+        rcp.require_range(self, "timeout_seconds", above=0)
+
+    def engine(self, precision: str, sharding: Sharding | None = None) -> rcp.Engine:
+        """Join the other processes. Without `sharding`, each holds the whole model."""
+        from rcp_torch.device import choose_device, choose_precision
+        from rcp_torch.engine import TorchEngine
+        from rcp_torch.group import Group
+
+        device = choose_device(self.device, self.deterministic)
+        precision = choose_precision(precision, device)
+        return TorchEngine(self, Group(device, self.timeout_seconds), precision, sharding)
+
+
+@dataclass(frozen=True)
+class Ddp(EngineSettings):
+    """A whole copy of the model in each process, with gradients added once per update."""
 
     @rcp.hookimpl
     def build_engine(self, precision: str) -> rcp.Engine:
-        from rcp_torch.device import choose_device, choose_precision
-        from rcp_torch.group import Group
-        from rcp_torch.replicated import ReplicatedEngine
+        return self.engine(precision)
 
-        device = choose_device(self.device, self.deterministic)
-        return ReplicatedEngine(
-            Group(device, self.timeout_seconds), choose_precision(precision, device)
-        )
+
+@dataclass(frozen=True)
+class Fsdp(EngineSettings):
+    """FSDP2: each process keeps a shard of the weights, gradients and optimizer state."""
+
+    reshard_after_forward: bool = True
+    """Free a block's weights between its two passes. If false, half as many are sent."""
+    reduce_every: Literal["auto", "update", "micro_batch"] = "auto"
+    """When gradients are added across processes. `"update"` holds them whole until then, and
+    `"auto"` chooses it if they take under an eighth of the device's memory."""
+
+    @rcp.hookimpl
+    def build_engine(self, precision: str) -> rcp.Engine:
+        from rcp_torch.group import launched_processes
+        from rcp_torch.layout import Sharding
+
+        if launched_processes() == 1:
+            return self.engine(precision)
+        from rcp_torch.fsdp import FullySharded
+
+        return self.engine(precision, Sharding(partial(FullySharded, self), whole_copies=0))

@@ -17,19 +17,32 @@ class Objective(nn.Module):
     """Since `forward` calls the loss, a wrapper such as DDP sees every use of a parameter."""
 
     def __init__(
-        self, model: nn.Module, loss: Callable[[Any, Any], rcp.Loss], device: str, precision: str
+        self,
+        model: nn.Module,
+        loss: Callable[[Any, Any], rcp.Loss],
+        device: str,
+        precision: str,
+        keep_casts: bool = True,
     ) -> None:
+        """With `keep_casts`, a weight's narrow copy lasts for the whole `autocast` block."""
         super().__init__()
         self.model = model
         self._loss, self._device, self._precision = loss, device, precision
+        self._keep_casts = keep_casts
         self._figures: dict[str, Any] = {}
 
     def autocast(self) -> torch.autocast:
         mixed = self._precision != "fp32"
-        return torch.autocast(self._device, DTYPES[self._precision] if mixed else None, mixed)
+        dtype = DTYPES[self._precision] if mixed else None
+        return torch.autocast(self._device, dtype, mixed, self._keep_casts)
 
     def forward(self, batch: Any, counted: bool) -> Tensor:
-        """The summed loss. Its figures are added up on the device until `take_totals`."""
+        """The summed loss. Its figures are added up on the device until `take_totals`.
+
+        With no batch, it is a number whose gradient reaches the parameters last to first.
+        """
+        if batch is None:
+            return torch.stack([p.sum() for p in self.parameters() if p.requires_grad]).sum()
         with self.autocast():
             loss = self._loss(self.model, batch)
         figures = {"": loss.sum}
@@ -46,3 +59,6 @@ class Objective(nn.Module):
         added = dict(zip(figures, group.add([float(v) for v in figures.values()]), strict=True))
         names = [key.removesuffix("/sum") for key in added if key.endswith("/sum")]
         return rcp.Totals(added[""], {n: (added[f"{n}/sum"], added[f"{n}/divisor"]) for n in names})
+
+    def forget_totals(self) -> None:
+        self._figures = {}

@@ -13,10 +13,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import rcp
+from rcp_torch.group import Group
+from rcp_torch.pieces import Held, deal, local, part_for
 
 
 class StoredTensors(Mapping[str, Tensor]):
-    """`<stem>.safetensors`, or its shards. Each tensor is read when it is asked for."""
+    """`<stem>.safetensors`, or its shards. A tensor maps its file, and is read as it is used."""
 
     def __init__(self, folder: Path, stem: str) -> None:
         single = folder / f"{stem}.safetensors"
@@ -53,6 +55,29 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(mode)
 
 
+def write_shards(folder: Path, stem: str, tensors: Mapping[str, Held], group: Group) -> None:
+    """Each process writes some of the tensors whole, into files that Hugging Face can read too."""
+    mine, owners = deal(tensors, group)
+    writers = sorted(set(owners.values()))
+    if len(writers) < 2:
+        if group.rank == min(writers, default=0):
+            write_tensors(folder / f"{stem}.safetensors", mine)
+        return
+    files = {
+        rank: f"{stem}-{number:05d}-of-{len(writers):05d}.safetensors"
+        for number, rank in enumerate(writers, 1)
+    }
+    if mine:
+        write_tensors(folder / files[group.rank], mine)
+    if group.rank == 0:
+        size = sum(t.shape.numel() * local(t).element_size() for t in tensors.values())
+        index = {
+            "metadata": {"total_size": size},
+            "weight_map": {name: files[rank] for name, rank in owners.items()},
+        }
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+
 def distinct_state(model: nn.Module) -> dict[str, Tensor]:
     """The model's `state_dict`, with a shared tensor under its first name only."""
     first: dict[int, tuple[str, Tensor]] = {}
@@ -63,7 +88,7 @@ def distinct_state(model: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def copy_mean(
-    targets: Mapping[str, Tensor], sources: Sequence[Mapping[str, Tensor]], where: str
+    targets: Mapping[str, Held], sources: Sequence[Mapping[str, Held]], where: str
 ) -> None:
     """Set each target to the mean of its namesakes. Names and shapes must all agree."""
     remedy = "Use the [model] settings and vocabulary that it was trained with."
@@ -84,21 +109,20 @@ def copy_mean(
                 f"{where} does not fit the model: {name} is {wrong[0]}, not {list(target.shape)}",
                 remedy,
             )
-        averaged = len(values) > 1 and target.is_floating_point()
-        target.copy_(torch.stack(values).double().mean(0) if averaged else values[-1])
+        parts = [part_for(target, value) for value in values]
+        averaged = len(parts) > 1 and parts[0].is_floating_point()
+        local(target).copy_(torch.stack(parts).double().mean(0) if averaged else parts[-1])
 
 
 def optimizer_state(
     optimizer: torch.optim.Optimizer, parameters: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The state's tensors and its other values, both keyed by `<parameter>/<key>`."""
-    flat = {
+) -> dict[str, Any]:
+    """The state's tensors and its other values, keyed by `<parameter>/<key>`."""
+    return {
         f"{name}/{key}": value
         for name, parameter in parameters.items()
         for key, value in optimizer.state.get(parameter, {}).items()
     }
-    tensors = {key: value for key, value in flat.items() if isinstance(value, Tensor)}
-    return tensors, {key: value for key, value in flat.items() if key not in tensors}
 
 
 def restore_optimizer(

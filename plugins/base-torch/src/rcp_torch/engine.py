@@ -1,0 +1,261 @@
+"""The engine behind DDP, FSDP2 and ZeRO. `rcp.Engine` documents its methods."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+import rcp
+from rcp_torch import memory, tensor_files
+from rcp_torch.blocks import TrainingForwards
+from rcp_torch.device import device_name, matmul_flops, to_device
+from rcp_torch.engines import EngineSettings
+from rcp_torch.group import Group
+from rcp_torch.layout import Setup, Sharding
+from rcp_torch.objective import Objective
+from rcp_torch.pieces import Held, on_host
+from rcp_torch.replicated import Replicated
+from rcp_torch.skeleton import Skeleton, Undrawn
+from rcp_torch.tensor_files import StoredTensors
+from rcp_torch.tracing import tracing
+from rcp_torch.training import Training
+
+T = TypeVar("T")
+
+
+class TorchEngine:
+    """A model is sharded only once it trains, so using one needs no special engine or library."""
+
+    def __init__(
+        self, settings: EngineSettings, group: Group, precision: str, sharding: Sharding | None
+    ) -> None:
+        self._settings, self._group, self._sharding = settings, group, sharding
+        self.rank, self.processes = group.rank, group.processes
+        self.device, self.precision = group.device.type, precision
+        self._guard = memory.Guard(group)
+        self._training: Training | None = None
+        self._skeleton: Skeleton | None = None
+        """Set while the model is sharded."""
+
+    def describe(self) -> Mapping[str, str]:
+        cuda = {"cuda": str(torch.version.cuda)} if self.device == "cuda" else {}
+        return {"device": device_name(self._group.device), "torch": str(torch.__version__), **cuda}
+
+    def add(self, values: Sequence[float]) -> list[float]:
+        return self._group.add(values)
+
+    def gather(self, value: T) -> list[T]:
+        return self._group.gather(value)
+
+    def first(self) -> contextlib.AbstractContextManager[None]:
+        return self._group.first()
+
+    def seed(self, seed: int) -> None:
+        # The CPU generator keeps only the low 32 bits.
+        torch.default_generator.manual_seed(seed)
+        if self.device == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def measure(self, build_model: Callable[[], Any]) -> Mapping[str, float]:
+        with torch.device("meta"):
+            parameters = sum(parameter.numel() for parameter in build_model().parameters())
+        flops = matmul_flops(self._group.device, self.precision)
+        return {"parameters": parameters, "flops_per_second": flops}
+
+    def building(self, fresh: bool) -> contextlib.AbstractContextManager[Any]:
+        self._stop_training()
+        return Undrawn() if self._sharding and not fresh else contextlib.nullcontext()
+
+    def adopt(self, model: nn.Module, loss: Callable[[Any, Any], rcp.Loss]) -> int:
+        self._stop_training()
+        self._wrap = partial(Objective, loss=loss, device=self.device, precision=self.precision)
+        self._model = (model if self._sharding else model.to(self._group.device)).train()
+        self._names = list(tensor_files.distinct_state(model))
+        self._size = sum(parameter.numel() for parameter in model.parameters())
+        return self._size
+
+    def start_training(
+        self,
+        build_optimizer: Callable[[Mapping[str, Any]], Any],
+        max_grad_norm: float,
+        ema_decay: float,
+    ) -> float:
+        self._start = partial(self._lay_out, build_optimizer, max_grad_norm, ema_decay)
+        return self._start().peak_lrs[0]
+
+    def micro_batch_tokens(self) -> int:
+        whole = self._sharding.whole_copies if self._sharding else 4
+        copies = whole + (4 - whole) / self.processes + 0.5
+        recomputes = self._settings.activation_checkpointing
+        guess = memory.first_guess(
+            self._group.device, self._size, copies, self.precision, recomputes
+        )
+        return min(self.gather(guess))
+
+    def update(
+        self, batches: Sequence[Any], weight: float, lr_factor: float, recover: bool = False
+    ) -> rcp.Update:
+        if not self._backward(self._in_step(batches, weight, bool(self._skeleton)), recover):
+            self._recover()
+            raise MemoryError
+        assert self._training
+        try:
+            return self._training.step(self._objective.take_totals(self._group), lr_factor)
+        except torch.OutOfMemoryError as error:
+            raise rcp.RunError(
+                f"out of memory in the optimizer step: {error}",
+                "Shard its state over more processes, with --set engine.use=fsdp.",
+            ) from error
+
+    @contextlib.contextmanager
+    def evaluating(self, alone: bool = True) -> Iterator[nn.Module]:
+        training, device = self._training, self._group.device
+        self._by_block = bool(self._skeleton) and not alone
+        with contextlib.ExitStack() as stack:
+            if self._skeleton and training:
+                weights = {**training.layout.parameters, **training.averages()}
+                guard = self._guard if self._by_block else None
+                model = stack.enter_context(
+                    self._skeleton.filled(self._model, weights, device, guard)
+                )
+            else:
+                model = self._model.to(device)
+                if training and training.ema and training.ema.updates:
+                    stack.enter_context(training.ema.swapped_in())
+            stack.callback(model.train)
+            self._evaluated = self._wrap(model.eval(), keep_casts=not self._by_block)
+            with torch.no_grad(), self._evaluated.autocast():
+                yield model
+
+    def totals(self, batches: Sequence[Any], counted: bool, recover: bool = False) -> rcp.Totals:
+        weighted = self._in_step(batches, counted, self._by_block)
+
+        def passes() -> None:
+            for batch, weight in weighted:
+                self._evaluated(to_device(batch, self._group.device), weight > 0)
+
+        if not self._guard.survives(passes, recover, lambda: None):
+            self._evaluated.forget_totals()
+            raise MemoryError
+        return self._evaluated.take_totals(self._group)
+
+    def save(self, folder: Path) -> None:
+        def write(stem: str, tensors: Mapping[str, Any]) -> None:
+            if self._skeleton:
+                tensor_files.write_shards(folder, stem, tensors, self._group)
+            elif self.rank == 0:
+                tensor_files.write_tensors(folder / f"{stem}.safetensors", tensors)
+
+        write("model", self._weights())
+        if self._training:
+            self._training.save(folder, write, self.rank == 0)
+
+    def load(self, folder: Path) -> None:
+        assert self._training
+        self.set_weights(StoredTensors(folder, "model"), str(folder))
+        self._training.load(folder)
+
+    def load_weights(self, folders: Sequence[Path], ema: bool) -> None:
+        stems = ("ema", "model") if ema else ("model",)
+        sources = [ChainMap(*(StoredTensors(f, stem) for stem in stems)) for f in folders]  # type: ignore[arg-type]
+        self._assign(sources, str(folders[-1]))
+
+    def set_weights(self, weights: Mapping[str, Any], source: str) -> None:
+        self._assign([weights], source)
+
+    def tracing(self, file: Path) -> contextlib.AbstractContextManager[None]:
+        return tracing(file, self.device)
+
+    def close(self) -> None:
+        self._stop_training()
+        self._group.close()
+
+    def _lay_out(self, build_optimizer: Any, max_grad_norm: float, ema_decay: float) -> Training:
+        model, settings = self._model, self._settings
+        trained = {name for name, p in model.named_parameters() if p.requires_grad}
+        self._objective = self._wrap(model, keep_casts=not self._sharding)
+        if self._sharding:
+            self._skeleton = Skeleton(model)
+            for buffer in model.buffers():
+                buffer.data = buffer.to(self._group.device)
+        setup = Setup(
+            self._objective,
+            self._group,
+            self._guard,
+            build_optimizer,
+            max_grad_norm,
+            self.precision,
+        )
+        layout = self._sharding.build(setup) if self._sharding else Replicated(setup)
+        self._forwards = TrainingForwards(
+            model, settings.activation_checkpointing, settings.compile
+        )
+        self._training = Training(layout, trained, ema_decay, self.precision)
+        return self._training
+
+    def _stop_training(self) -> None:
+        if self._training:
+            self._training.layout.close()
+            del self._objective, self._forwards, self._model
+            self._training = self._skeleton = None
+            vars(self).pop("_evaluated", None)
+            if self._sharding:
+                gc.collect()  # A sharded model's hooks refer to it.
+
+    def _in_step(
+        self, batches: Sequence[Any], weight: float, even: bool
+    ) -> list[tuple[Any, float]]:
+        """Where each pass has collectives, all processes must make as many, if for nothing."""
+        most = int(self._group.table([len(batches)]).max()) if even else len(batches)
+        return [(b, weight) for b in batches] + [(batches[-1], 0.0)] * (most - len(batches))
+
+    def _backward(self, weighted: Sequence[tuple[Any, float]], recover: bool) -> bool:
+        assert self._training
+        layout, scale = self._training.layout, self._training.scale
+
+        def passes() -> None:
+            for number, (batch, weight) in enumerate(weighted, 1):
+                last = number == len(weighted)
+                layout.backward(to_device(batch, self._group.device), weight, scale, last)
+
+        with self._forwards.applied():
+            return self._guard.survives(passes, recover, layout.abandon)
+
+    def _recover(self) -> None:
+        """Go back to the state before an update whose passes were broken off."""
+        assert self._training
+        self._objective.forget_totals()
+        if isinstance(self._training.layout, Replicated):
+            self._training.layout.restart()
+            return
+        # FSDP and ZeRO cannot be trusted after half a pass: move the shards to a new model.
+        assert self._skeleton
+        values, tensors, averages = self._training.state()
+        weights, tensors, averages = map(on_host, (self._weights(), tensors, averages))
+        model = self._skeleton.blank(self._model)
+        self._stop_training()
+        self._model = model
+        training = self._start()
+        self.set_weights(weights, "the model")
+        training.restore(values, tensors, averages, "the model")
+
+    def _weights(self) -> Mapping[str, Held]:
+        if not (self._skeleton and self._training):
+            return tensor_files.distinct_state(self._model)
+        held = {**dict(self._model.named_buffers()), **self._training.layout.parameters}
+        return {name: held[name] for name in self._names}
+
+    def _assign(self, sources: Sequence[Mapping[str, Held]], where: str) -> None:
+        tensor_files.copy_mean(self._weights(), sources, where)
+        if self._training:
+            self._training.layout.parameters_changed()
+            if self._training.ema:
+                self._training.ema.updates = 0

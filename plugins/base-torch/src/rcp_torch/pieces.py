@@ -1,0 +1,93 @@
+"""The part of a tensor that one process holds, under any sharded layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rcp_torch.group import Group
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of the flattened tensor. Each element lies in the piece of exactly one process."""
+
+    data: Tensor
+    """Contiguous, of any shape, and perhaps empty."""
+    shape: torch.Size
+    """The whole tensor's."""
+    start: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.data.numel())
+
+
+Held: TypeAlias = Tensor | Piece
+"""A plain tensor is one that every process has in full."""
+
+
+def local(held: Held) -> Tensor:
+    return held.data if isinstance(held, Piece) else held
+
+
+def like(held: Held, data: Tensor) -> Held:
+    """`data` as the same part of another tensor."""
+    return replace(held, data=data) if isinstance(held, Piece) else data
+
+
+def part_for(target: Held, source: Held) -> Tensor:
+    """What belongs in `target`, from a whole tensor or the same piece of one, without a copy."""
+    if isinstance(source, Piece) or not isinstance(target, Piece):
+        return local(source)
+    return source.reshape(-1)[target.span].view(target.data.shape)
+
+
+def on_host(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies of the tensors and pieces, which outlive their layout."""
+    return {
+        name: like(v, local(v).detach().to("cpu", copy=True)) if isinstance(v, Held) else v
+        for name, v in values.items()
+    }
+
+
+@torch.no_grad()
+def padded(piece: Piece, device: torch.device) -> Tensor:
+    """The whole tensor with zeros outside the piece. Added over all processes, it is complete."""
+    whole = torch.zeros(piece.shape, dtype=piece.data.dtype, device=device)
+    whole.view(-1)[piece.span] = piece.data.view(-1)
+    return whole
+
+
+@torch.no_grad()
+def deal(tensors: Mapping[str, Held], group: Group) -> tuple[dict[str, Tensor], dict[str, int]]:
+    """Give each process an even share of the tensors, whole and on the host.
+
+    Returns this process's share, and every tensor's owner.
+    """
+    total, before, owners = sum(t.shape.numel() for t in tensors.values()), 0, {}
+    for name, tensor in tensors.items():
+        size = tensor.shape.numel()
+        owners[name] = (2 * before + size) * group.processes // (2 * total + 1)
+        before += size
+    spans = group.gather({n: t.span for n, t in tensors.items() if isinstance(t, Piece)})
+    mine, transfers = {}, []
+    for tag, (name, held) in enumerate(tensors.items()):
+        owner = owners[name]
+        if isinstance(held, Piece) and owner != group.rank and held.data.numel():
+            transfers.append(dist.isend(held.data.cpu().view(-1), owner, group.hosts, tag))
+        elif isinstance(held, Piece) and owner == group.rank:
+            mine[name] = padded(held, torch.device("cpu"))
+            for rank, theirs in enumerate(spans):
+                if rank != owner and len(part := mine[name].view(-1)[theirs[name]]):
+                    transfers.append(dist.irecv(part, rank, group.hosts, tag))
+        elif owner == group.rank:
+            mine[name] = local(held)
+    for transfer in filter(None, transfers):
+        transfer.wait()
+    return mine, owners

@@ -1,0 +1,111 @@
+"""An ordinary optimizer over shards: making one, and its state by parameter name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import rcp
+from rcp_torch.layout import Setup
+from rcp_torch.pieces import Piece, local, part_for
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a parameter's piece lies in a tensor that the optimizer steps."""
+
+    stepped: Tensor
+    offset: int
+    size: int
+    shape: torch.Size
+    start: int
+
+    def piece(self, state: Tensor) -> Piece:
+        return Piece(state.view(-1)[self.offset : self.offset + self.size], self.shape, self.start)
+
+
+def build_over(
+    setup: Setup, shapes: Mapping[str, torch.Size], stepped: Mapping[str, Tensor]
+) -> Optimizer:
+    """The recipe's optimizer, which groups parameters by whole `shapes` but steps `stepped`."""
+    device = setup.group.device
+    _require_elementwise(setup.build_optimizer, shapes, device)
+    one = torch.empty((), device=device)
+    stand_ins = {name: nn.Parameter(one.expand(shape)) for name, shape in shapes.items()}
+    optimizer = setup.build_optimizer(stand_ins)
+    real = {id(stand_in): stepped[name] for name, stand_in in stand_ins.items()}
+    for group in optimizer.param_groups:
+        group["params"] = [real[id(stand_in)] for stand_in in group["params"]]
+    if optimizer.state:
+        raise _refusal(optimizer, "makes its state before the first step")
+    return optimizer
+
+
+def state_by_name(optimizer: Optimizer, slots: Mapping[str, Slot]) -> dict[str, Any]:
+    def part(slot: Slot, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        # Many parameters may share one count of steps, and a file cannot hold a tensor twice.
+        return slot.piece(value) if value.dim() else value.clone()
+
+    return {
+        f"{name}/{key}": part(slot, value)
+        for name, slot in slots.items()
+        for key, value in optimizer.state.get(slot.stepped, {}).items()
+    }
+
+
+@torch.no_grad()
+def restore_by_name(
+    optimizer: Optimizer, slots: Mapping[str, Slot], flat: Mapping[str, Any]
+) -> None:
+    counts_on_device = optimizer.defaults.get("fused") or optimizer.defaults.get("capturable")
+    for full_key, value in flat.items():
+        name, _, key = full_key.rpartition("/")
+        if not (slot := slots.get(name)):
+            continue
+        state = optimizer.state[slot.stepped]
+        if not isinstance(value, Tensor | Piece):
+            state[key] = value
+        elif key == "step" or value.shape != slot.shape:
+            state[key] = local(value).to(slot.stepped.device if counts_on_device else "cpu").clone()
+        else:
+            if key not in state:
+                state[key] = torch.zeros_like(slot.stepped, dtype=local(value).dtype)
+            piece = slot.piece(state[key])
+            piece.data.copy_(part_for(piece, value))
+
+
+def _require_elementwise(
+    build: Callable[[Mapping[str, Tensor]], Optimizer],
+    shapes: Mapping[str, torch.Size],
+    device: torch.device,
+) -> None:
+    """On shards, an optimizer that looks at whole matrices would quietly take another step."""
+    steps = []
+    for first in (1.0, -50.0):
+        weights = {
+            name: nn.Parameter(torch.ones((2,) * max(1, len(shape)), device=device))
+            for name, shape in shapes.items()
+        }
+        optimizer = build(weights)
+        for number in (1.0, 3.0):
+            for weight in weights.values():
+                weight.grad = torch.full_like(weight, number)
+                weight.grad.view(-1)[0] = first
+            optimizer.step()
+        steps.append(torch.cat([weight.detach().view(-1)[1:] for weight in weights.values()]))
+    if not torch.equal(*steps):
+        raise _refusal(optimizer, "steps each weight by the gradients of others")
+
+
+def _refusal(optimizer: Optimizer, fault: str) -> rcp.InputError:
+    return rcp.InputError(
+        f"the optimizer {type(optimizer).__name__} {fault}, so it cannot be sharded",
+        "Pass --set engine.use=ddp.",
+    )

@@ -1,0 +1,102 @@
+"""All that exists only while a model trains: its layout, optimizer, loss scale and average."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import rcp
+from rcp_torch import tensor_files
+from rcp_torch.ema import MovingAverage
+from rcp_torch.layout import Layout
+from rcp_torch.loss_scale import LossScale
+from rcp_torch.pieces import Held, like, local
+from rcp_torch.tensor_files import StoredTensors
+
+
+class Training:
+    def __init__(self, layout: Layout, trained: set[str], ema_decay: float, precision: str) -> None:
+        self.layout = layout
+        self.peak_lrs = [float(group["lr"]) for group in layout.optimizer.param_groups]
+        self._scale = LossScale() if precision == "fp16" else None
+        held = {name: local(p) for name, p in layout.parameters.items() if name in trained}
+        self.ema = MovingAverage(held, ema_decay) if ema_decay else None
+
+    @property
+    def scale(self) -> float:
+        return self._scale.value if self._scale else 1.0
+
+    def averages(self) -> dict[str, Held]:
+        """The moving average of each trained parameter, if there is one yet."""
+        tensors = self.ema.tensors if self.ema and self.ema.updates else {}
+        return {name: like(self.layout.parameters[name], data) for name, data in tensors.items()}
+
+    def step(self, totals: rcp.Totals, lr_factor: float) -> rcp.Update:
+        for group, peak in zip(self.layout.optimizer.param_groups, self.peak_lrs, strict=True):
+            group["lr"] = peak * lr_factor
+        norm = self.layout.step(self.scale, totals.loss, self.ema)
+        skipped = self._fault(totals.loss, norm)
+        if self._scale and not skipped:
+            self._scale.succeeded()
+        return rcp.Update(totals, norm, skipped)
+
+    def state(self) -> tuple[dict[str, Any], dict[str, Held], dict[str, Held]]:
+        """Plain values, the optimizer's tensors and the averages, as `restore` takes them."""
+        flat = self.layout.optimizer_state()
+        tensors = {key: value for key, value in flat.items() if isinstance(value, Held)}
+        values = {
+            "optimizer": type(self.layout.optimizer).__name__,
+            "optimizer_values": {key: value for key, value in flat.items() if key not in tensors},
+            "loss_scale": self._scale and asdict(self._scale),
+            "ema_updates": self.ema and self.ema.updates,
+        }
+        return values, tensors, self.averages()
+
+    def restore(
+        self,
+        values: Mapping[str, Any],
+        tensors: Mapping[str, Held],
+        averages: Mapping[str, Held],
+        source: str,
+    ) -> None:
+        if values["optimizer"] != (current := type(self.layout.optimizer).__name__):
+            raise rcp.InputError(
+                f"{source} holds the state of {values['optimizer']}, which {current} cannot use",
+                "Start a new run from these weights with train.init_from.",
+            )
+        self.layout.restore_optimizer(ChainMap(values["optimizer_values"], tensors))  # type: ignore[arg-type]
+        if self._scale and values["loss_scale"]:
+            self._scale = LossScale(**values["loss_scale"])
+        if self.ema and values["ema_updates"]:
+            self.ema.updates = values["ema_updates"]
+            tensor_files.copy_mean(self.averages(), [averages], source)
+
+    def save(
+        self, folder: Path, write: Callable[[str, Mapping[str, Held]], None], first: bool
+    ) -> None:
+        values, tensors, averages = self.state()
+        write("optimizer", tensors)
+        if averages:
+            write("ema", averages)
+        if first:
+            (folder / "engine.json").write_text(json.dumps(values, indent=2) + "\n")
+
+    def load(self, folder: Path) -> None:
+        values = json.loads((folder / "engine.json").read_bytes())
+        stored = (StoredTensors(folder, stem) for stem in ("optimizer", "ema"))
+        self.restore(values, next(stored), next(stored), str(folder))
+
+    def _fault(self, loss: float, norm: float) -> str:
+        if not math.isfinite(loss):
+            return f"the loss is {loss}"
+        if math.isfinite(norm):
+            return ""
+        if not self._scale:
+            return f"the gradient's norm is {norm}"
+        self._scale.overflowed()
+        return f"the fp16 gradient overflowed, and the loss scale is now {self._scale.value:g}"
