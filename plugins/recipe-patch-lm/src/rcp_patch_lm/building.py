@@ -61,7 +61,7 @@ def new_model(settings: CausalLm, data: PackedData, ops: Ops) -> Any:
     with _explained():
         config = kind(**values | _changes(settings, known))
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        return _finish(model, settings, data, ops)
+        return _finish(model, data, ops)
 
 
 def pretrained_model(
@@ -85,16 +85,17 @@ def pretrained_model(
         with fetching(name, "a causal model from the configuration"):
             model = transformers.AutoModelForCausalLM.from_config(config, **options)
     with _explained():
-        return _finish(model, settings, data, ops)
+        return _finish(model, data, ops)
 
 
 def longest_row(config: Any) -> int | None:
     """The most positions that the model is made for."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return longest if longest and longest > 0 else None
 
 
-def _finish(model: Any, settings: ModelSettings, data: PackedData, ops: Ops) -> Any:
-    if data.settings.positions > (longest := longest_row(model.config) or torch.inf) > 0:
+def _finish(model: Any, data: PackedData, ops: Ops) -> Any:
+    if data.settings.positions > (longest := longest_row(model.config) or torch.inf):
         raise rcp.InputError(
             f"a row has {data.settings.positions:,} positions, and the model has {longest:,}",
             "Lower data.sequence_tokens, or raise model.config.max_position_embeddings.",
@@ -114,8 +115,6 @@ def _finish(model: Any, settings: ModelSettings, data: PackedData, ops: Ops) -> 
         )
     # What a model's authors chose for decoding must not alter the [generate] table.
     model.generation_config = transformers.GenerationConfig()
-    if settings.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
     return adapt(model, ops, data.settings.patch_size)
 
 

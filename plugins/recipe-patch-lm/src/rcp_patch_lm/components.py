@@ -21,8 +21,6 @@ class ModelSettings:
 
     config: Mapping[str, Any] = field(default_factory=dict)
     """Further fields of the `transformers` configuration, such as `{rms_norm_eps = 1e-5}`."""
-    checkpointing: bool = rcp.operational(False)
-    """Compute each layer's activations again in the backward pass, to save memory."""
 
     @rcp.hookimpl
     def import_checkpoint(self, path: Path, context: rcp.Context) -> rcp.Imported:
@@ -35,7 +33,9 @@ class ModelSettings:
         from rcp_patch_lm.convert import export
 
         if format not in (None, "transformers"):
-            raise rcp.InputError(f"there is no format '{format}'", "Choose from: transformers.")
+            raise rcp.InputError(
+                f"there is no format '{format}'", "Choose from: transformers, safetensors."
+            )
         return export(model, data, folder, getattr(self, "remote_code", False))
 
 

@@ -82,12 +82,12 @@ def export(model: Any, data: PackedData, folder: Path, remote_code: bool) -> str
         )
     size = (2, min(data.settings.positions, 64))
     ids = torch.randint(tokenizer.size, size, generator=torch.Generator().manual_seed(0))
-    ours = patched.logits(model, to_device(Batch.of(ids, 1), model.device)).cpu()
+    ours = patched.logits(model, to_device(Batch.of(ids.numpy(), 1), model.device)).cpu()
     difference = float((stock(ids).logits - ours).abs().max())
     if not difference <= _TOLERANCE * max(float(ours.abs().max()), 1):
         raise rcp.RunError(
             f"the export's logits differ from the run's by {difference:.2g}",
-            "Nothing was written. The run's own weights are under checkpoints/.",
+            "Nothing was written. --format safetensors gives the run's own weights.",
         )
     report = f"{type(stock).__name__}, whose logits differ from the run's by {difference:.1g}"
     if config.patch_size > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -28,27 +28,14 @@ def complete(
             f"these weights predict patches of {patch_size} tokens, which have no order",
             "Train them on with data.patch_size = 1 first.",
         )
-    rows = _fitted(model, data, prompts, settings.max_tokens)
-    ends = {data.bos, data.tokenizer.special("eos")} - {None}
+    rows, limits = _fitted(model, data, prompts, settings.max_tokens)
     added: dict[int, list[int]] = {}
     by_length = sorted(range(len(rows)), key=lambda number: len(rows[number]))
-    for numbers in chunks(by_length, settings.batch_size):
-        tensors = [torch.tensor(rows[number], device=model.device) for number in numbers]
-        ids = pad_sequence(tensors, True, data.bos, "left")
-        draw = _Draw(settings, data.tokenizer.size, [seeds[number] for number in numbers])
-        found = model.generate(
-            ids,
-            attention_mask=pad_sequence([torch.ones_like(t) for t in tensors], True, 0, "left"),
-            logits_processor=[draw],
-            generation_config=transformers.GenerationConfig(
-                max_new_tokens=settings.max_tokens,
-                eos_token_id=list(ends),
-                pad_token_id=data.bos,
-                use_cache=True,
-            ),
-        )
-        for number, tokens in zip(numbers, found[:, ids.shape[1] :].tolist(), strict=True):
-            added[number] = list(takewhile(lambda token: token not in ends, tokens))
+    for limit, alike in groupby(by_length, limits.__getitem__):
+        for numbers in chunks(alike, settings.batch_size):
+            draw = _Draw(settings, data.tokenizer.size, [seeds[number] for number in numbers])
+            found = _decode(model, data, [rows[number] for number in numbers], limit, draw)
+            added.update(zip(numbers, found, strict=True))
     # Decoded on its own, the first new piece could lose or gain the space before it.
     before = data.tokenizer.decode(rows)
     after = data.tokenizer.decode([row + added[number] for number, row in enumerate(rows)])
@@ -58,18 +45,40 @@ def complete(
     ]
 
 
-def _fitted(model: Any, data: PackedData, prompts: Sequence[str], adding: int) -> list[list[int]]:
-    """The ids of each prompt, or as many of its last ones as leave room for the new tokens."""
+def _decode(
+    model: Any, data: PackedData, rows: list[list[int]], limit: int, draw: _Draw
+) -> list[list[int]]:
+    """The new ids of each row, up to the end of its document."""
+    ends = {data.bos, data.tokenizer.special("eos")} - {None}
+    tensors = [torch.tensor(row, device=model.device) for row in rows]
+    ids = pad_sequence(tensors, True, data.bos, "left")
+    found = model.generate(
+        ids,
+        attention_mask=pad_sequence([torch.ones_like(t) for t in tensors], True, 0, "left"),
+        logits_processor=[draw],
+        generation_config=transformers.GenerationConfig(
+            max_new_tokens=limit, eos_token_id=list(ends), pad_token_id=data.bos, use_cache=True
+        ),
+    )
+    new = found[:, ids.shape[1] :].tolist()
+    return [list(takewhile(lambda token: token not in ends, tokens)) for tokens in new]
+
+
+def _fitted(
+    model: Any, data: PackedData, prompts: Sequence[str], wanted: int
+) -> tuple[list[list[int]], list[int]]:
+    """Each prompt's ids, and how many may be added. Either may claim half the model's positions."""
     rows = [[data.bos, *ids] for ids in data.tokenizer.encode(prompts)]
-    if (longest := longest_row(model.config) or 0) <= 0:
-        return rows
-    if (room := longest - adding) < 1:
-        raise rcp.SettingError(
-            "max_tokens", f"the model has only {longest:,} positions", "Give a lower number."
+    if (longest := longest_row(model.config)) is None:
+        return rows, [wanted] * len(rows)
+    room = max(longest - wanted, longest // 2)
+    if over := sum(len(row) + wanted > longest for row in rows):
+        data.context.log(
+            f"{over:,} prompt(s) and generate.max_tokens exceed the model's {longest:,} positions:"
+            f" it reads their last {room:,} tokens at most, and stops when it is full."
         )
-    if cut := sum(len(row) > room for row in rows):
-        data.context.log(f"The model reads only the last {room:,} tokens of {cut:,} prompt(s).")
-    return [row[-room:] for row in rows]
+    rows = [row[-room:] for row in rows]
+    return rows, [min(wanted, longest - len(row)) for row in rows]
 
 
 class _Draw(transformers.LogitsProcessor):

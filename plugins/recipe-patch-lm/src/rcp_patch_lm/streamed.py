@@ -137,9 +137,13 @@ class Streamed:
 
 def _one_ahead(groups: Iterator[_Group]) -> Iterator[_Group]:
     """Tokenise the next group while this one is trained on."""
-    with ThreadPoolExecutor(1, thread_name_prefix="rcp-stream") as pool:
+    pool = ThreadPoolExecutor(1, thread_name_prefix="rcp-stream")
+    try:
         coming = pool.submit(groups.__next__)
         while True:
             group = coming.result()
             coming = pool.submit(groups.__next__)
             yield group
+    finally:
+        # The garbage collector may run this in the very thread that a wait would be for.
+        pool.shutdown(wait=False)
