@@ -1,0 +1,94 @@
+"""Train the laptop Llama with rcp, on tokens and on patches, and with the Hugging Face Trainer.
+
+All get the same sizes, tokenizer, text, tokens in an update, clipping, precision and threads. The
+Trainer gets rows that are packed already, fused AdamW and SDPA. Speeds count target tokens.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import tempfile
+import tomllib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import harness
+
+PATCH_SIZE = 4
+
+
+def trainer(run: Path, options: argparse.Namespace) -> float:
+    """Sizes, tokenizer and data come from an rcp run folder."""
+    import transformers
+
+    import rcp
+    from rcp_patch_lm.packed_text import PackedText
+
+    recipe = tomllib.loads((run / "recipe.toml").read_text())
+    sizes, data = recipe["model"], recipe["data"]
+    keys = ("train", "field", "vocab_size", "sequence_tokens", "batch_tokens", "shuffle")
+    settings = PackedText(**{key: data[key] for key in keys})
+    split = settings.build_data(rcp.Context(1, run / "assets", print)).split("train")
+    dataset = [
+        {"input_ids": row, "labels": row}
+        for step in islice(split.plan(None), options.warmup + options.steps)
+        for row in split.load(step.examples, []).patches.flatten(1)
+    ]
+    config = transformers.LlamaConfig(
+        vocab_size=settings.vocab_size,
+        hidden_size=sizes["hidden_size"],
+        intermediate_size=sizes["ffn_size"],
+        num_hidden_layers=sizes["layers"],
+        num_attention_heads=sizes["heads"],
+        use_cache=False,
+    )
+    return harness.trainer_speed(
+        transformers.LlamaForCausalLM(config),
+        dataset,
+        transformers.default_data_collator,
+        lambda batch: batch["labels"][:, 1:].numel(),
+        options.precision,
+        options.warmup,
+        options.steps,
+        per_device_train_batch_size=settings.rows // options.accumulate,
+        gradient_accumulation_steps=options.accumulate,
+        max_grad_norm=recipe["train"]["max_grad_norm"],
+    )
+
+
+def main() -> int:
+    parser = harness.options(__doc__, steps=10)
+    parser.add_argument("data", help="JSONL shards, as a glob in quotes")
+    parser.add_argument("--accumulate", type=int, default=4, help="the Trainer's micro-batches")
+    options = parser.parse_args()
+
+    def rcp(more: dict[str, Any], steps: int = options.steps, keep: Path | None = None) -> Any:
+        settings = {"data.train": options.data, "train.precision": options.precision, **more}
+        return harness.rcp_training("patchtrain_token", settings, options.warmup, steps, keep=keep)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        # This run also fills the caches of tokens and of compiled kernels.
+        rcp({}, 1, run := Path(scratch, "run"))
+        positions = tomllib.loads((run / "recipe.toml").read_text())["data"]["sequence_tokens"]
+        patches = {"data.patch_size": PATCH_SIZE, "data.sequence_tokens": PATCH_SIZE * positions}
+        contenders = {
+            "Hugging Face Trainer": partial(harness.isolated, trainer, run, options),
+            "rcp, plain ops": partial(rcp, {"kernels.use": "plain"}),
+            "rcp": partial(rcp, {}),
+            f"rcp, patches of {PATCH_SIZE}": partial(rcp, patches, 2 * options.steps),
+        }
+        found = harness.compare(contenders, options.rounds).values()
+    peer, plain, ours, patched = (measurement.tokens_per_second for measurement in found)
+    met = [
+        harness.target("plain ops", plain / peer, 1.15),
+        harness.target("with kernels", ours / peer, 1.3),
+        harness.target("patches against tokens", patched / ours, 3.3),
+    ]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
