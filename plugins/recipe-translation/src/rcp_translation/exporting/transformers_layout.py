@@ -1,0 +1,97 @@
+"""M2M100 is the same architecture, apart from attention biases, which are exported as zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from rcp_translation import EOS, PAD
+from rcp_translation.components import BeamSearch
+from rcp_translation.model import EncoderDecoder
+
+NAME = "M2M100ForConditionalGeneration"
+
+# A layer's parts. A matrix with several names is that many matrices, one above the other.
+_PARTS = {
+    "attention_norm": ["self_attn_layer_norm"],
+    "attention.query_key_value": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.out": ["self_attn.out_proj"],
+    "cross_norm": ["encoder_attn_layer_norm"],
+    "cross.query": ["encoder_attn.q_proj"],
+    "cross.key_value": ["encoder_attn.k_proj", "encoder_attn.v_proj"],
+    "cross.out": ["encoder_attn.out_proj"],
+    "ffn_norm": ["final_layer_norm"],
+    "ffn.up": ["fc1"],
+    "ffn.down": ["fc2"],
+}
+
+
+def write(model: EncoderDecoder, folder: Path) -> None:
+    import transformers
+
+    settings, search = model.settings, BeamSearch()
+    ids = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
+    stacks: dict[str, Any] = {}
+    for stack in ("encoder", "decoder"):
+        stacks[f"{stack}_layers"] = len(getattr(model, stack))
+        stacks[f"{stack}_attention_heads"] = settings.heads
+        stacks[f"{stack}_ffn_dim"] = settings.ffn_size
+        stacks[f"{stack}_layerdrop"] = 0.0
+    config = transformers.M2M100Config(
+        vocab_size=model.embedding.num_embeddings,
+        d_model=settings.hidden_size,
+        dropout=settings.dropout,
+        attention_dropout=settings.attention_dropout,
+        activation_dropout=settings.activation_dropout,
+        **stacks,
+        **ids,
+    )
+    stock = transformers.M2M100ForConditionalGeneration(config)
+    stock.load_state_dict(dict(_weights(model)))
+    stock.generation_config = transformers.GenerationConfig(
+        num_beams=search.beam_size,
+        early_stopping=True,
+        min_new_tokens=search.min_tokens,
+        max_new_tokens=search.max_tokens + 1,
+        forced_eos_token_id=EOS,
+        suppress_tokens=[PAD],
+        **ids,
+    )
+    stock.save_pretrained(folder)
+
+
+def _weights(model: EncoderDecoder) -> Iterator[tuple[str, Tensor]]:
+    for name in ("lm_head", "model.shared"):
+        yield f"{name}.weight", model.embedding.weight
+    for stack in ("encoder", "decoder"):
+        yield f"model.{stack}.embed_tokens.weight", model.embedding.weight
+        yield from _split(getattr(model, f"{stack}_norm"), [f"model.{stack}.layer_norm"])
+        for number, layer in enumerate(getattr(model, stack)):
+            for part, module in layer.named_modules():
+                if names := _PARTS.get(part):
+                    yield from _split(module, [f"model.{stack}.layers.{number}.{n}" for n in names])
+
+
+def _split(module: nn.Module, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+    own = module.state_dict()
+    for name, weight in zip(names, own["weight"].chunk(len(names)), strict=True):
+        yield f"{name}.weight", weight
+        yield f"{name}.bias", own.get("bias", weight.new_zeros(len(weight)))
+
+
+@torch.no_grad()
+def score(folder: Path, sources: list[list[int]], targets: list[list[int]]) -> list[float]:
+    """The log-probability of every target token, by the model in `folder`."""
+    import transformers
+
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    source, target = (
+        pad_sequence([torch.tensor(ids) for ids in side], True, PAD) for side in (sources, targets)
+    )
+    log_p = stock(source, attention_mask=source != PAD, labels=target).logits.log_softmax(-1)
+    return log_p.gather(2, target.unsqueeze(2))[target != PAD].flatten().tolist()
