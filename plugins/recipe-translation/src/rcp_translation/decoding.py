@@ -2,71 +2,83 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from rcp_torch.device import to_device
 from rcp_torch.packing import Packing
 from rcp_translation.model import DecoderLayer, EncoderDecoder
 
 
 class CachedDecoder:
-    """Holds equally many hypotheses for each sentence, sentence by sentence."""
+    """Holds equally many hypotheses for each sentence, sentence by sentence.
+
+    Keys and values stay where they were first written, and each hypothesis lists its own rows.
+    """
 
     def __init__(self, model: EncoderDecoder, source: Tensor, sources: Packing) -> None:
         memory = model.encode(source, sources)
-        self._model, self._length = model, 0
-        self._layers = [
-            _Cache(cast(DecoderLayer, layer), memory, sources) for layer in model.decoder
-        ]
+        self._model, self._sources = model, sources
+        self._layers = [_Cache(cast(DecoderLayer, layer), memory) for layer in model.decoder]
+        self._rows = source.new_empty(sources.rows, 0)  # [hypotheses, length so far]
+        self._written = 0
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Feed each hypothesis a token. Returns log-probabilities `[hypotheses, vocabulary]`."""
-        model = self._model
-        positions = torch.full_like(tokens, self._length)
-        self._length += 1
-        branch, stream = model.embed(tokens, positions, self._length), None
+        model, sources, (count, position) = self._model, self._sources, self._rows.shape
+        new = slice(self._written, self._written + count)
+        self._written = new.stop
+        added = torch.arange(new.start, new.stop, device=tokens.device)
+        self._rows = torch.cat([self._rows, added.unsqueeze(1)], dim=1)
+        # A sentence's hypotheses act as its queries, so its source is held once, not once a beam.
+        shapes = (count, 1), (count, position + 1), (sources.rows, count // sources.rows)
+        single, past, beams = to_device([Packing.of(np.full(*s)) for s in shapes], tokens.device)
+
+        branch, stream = model.embed(tokens, torch.full_like(tokens, position), position + 1), None
         for cache in self._layers:
-            branch, stream = cache.layer.around(branch, stream, cache.attend, cache.cross)
-        logits = F.linear(model.decoder_norm(branch, stream)[0], model.embedding.weight)
+            attend = partial(cache.attend, new, self._rows.flatten(), single, past)
+            cross = partial(cache.cross, beams, sources)
+            branch, stream = cache.layer.around(branch, stream, attend, cross)
+        logits = model.ops.linear(model.decoder_norm(branch, stream)[0], model.embedding.weight)
         return logits.log_softmax(-1, dtype=torch.float32)
 
     def keep(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on from these hypotheses, which belong to these sentences (None means all)."""
+        self._rows = self._rows.index_select(0, hypotheses)
+        if sentences is None:
+            return
+        offsets = self._sources.offsets
+        kept = to_device(Packing.of(offsets.diff()[sentences].cpu()), offsets.device)
+        tokens = offsets[sentences][kept.slots // kept.longest] + kept.positions
+        self._sources = kept
         for cache in self._layers:
-            cache.parents = hypotheses
-            if sentences is not None:
-                cache.memory = [tensor.index_select(0, sentences) for tensor in cache.memory]
+            cache.memory = cache.memory.index_select(0, tokens)
 
 
 class _Cache:
-    def __init__(self, layer: DecoderLayer, memory: Tensor, sources: Packing) -> None:
+    def __init__(self, layer: DecoderLayer, memory: Tensor) -> None:
         self.layer = layer
-        padded = [
-            sources.pad(part).transpose(1, 2).contiguous() for part in layer.cross.project(memory)
-        ]
-        self.memory = [*padded, sources.mask[:, None, None, :]]
-        self.parents: Tensor | None = None
-        self._past: list[Tensor] = []
+        self.memory = torch.stack(layer.cross.project(memory), dim=1)  # [tokens, 2, heads, width]
+        self._past = self.memory[:0].clone()
 
-    def attend(self, x: Tensor) -> Tensor:
-        query, *new = (part.unsqueeze(2) for part in self.layer.attention.project(x))
-        if self.parents is not None:
-            pairs = zip(self._past, new, strict=True)
-            new = [
-                torch.cat([past.index_select(0, self.parents), now], dim=2) for past, now in pairs
-            ]
-        keys, values = self._past = new
-        return self.layer.attention.out(
-            F.scaled_dot_product_attention(query, keys, values).flatten(1)
-        )
+    def attend(
+        self, new: slice, rows: Tensor, queries: Packing, keys: Packing, x: Tensor
+    ) -> Tensor:
+        attention = self.layer.attention
+        if new.stop > len(self._past):
+            larger = self._past.new_empty(2 * new.stop, *self._past.shape[1:])
+            larger[: new.start] = self._past[: new.start]
+            self._past = larger
+        query, self._past[new, 0], self._past[new, 1] = attention.project(x)
+        past = self._past.index_select(0, rows).unbind(1)
+        return attention.out(attention.ops.attention(query, *past, queries, keys).flatten(1))
 
-    def cross(self, x: Tensor) -> Tensor:
-        keys, values, visible = self.memory
-        sentences, heads, _, width = keys.shape
-        # A sentence's hypotheses act as its queries, so its source is held once, not once a beam.
-        queries = self.layer.cross.query(x).view(sentences, -1, heads, width).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(queries, keys, values, visible)
-        return self.layer.cross.out(mixed.transpose(1, 2).reshape(len(x), -1))
+    def cross(self, queries: Packing, sources: Packing, x: Tensor) -> Tensor:
+        cross = self.layer.cross
+        query = cross.query(x).unflatten(1, (cross.heads, -1))
+        mixed = cross.ops.attention(query, *self.memory.unbind(1), queries, sources)
+        return cross.out(mixed.flatten(1))

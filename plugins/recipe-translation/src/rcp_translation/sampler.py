@@ -19,6 +19,7 @@ from rcp_translation.model import EncoderDecoder
 from rcp_translation.vocabulary import Vocabulary
 
 _LONGEST = 1023
+_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,22 @@ def _best_extensions(log_p: Tensor, scores: Tensor, count: int) -> tuple[Tensor,
     sentences, hypotheses, vocabulary = log_p.shape
     each = min(count, vocabulary)
     # A sentence's best are among its hypotheses' best, which spares a pass over the vocabulary.
-    gains, symbols = log_p.topk(each)
+    gains, symbols = _largest(log_p, each)
     best, places = (gains + scores.unsqueeze(2)).flatten(1).topk(min(count, hypotheses * each))
     first = torch.arange(sentences, device=log_p.device).unsqueeze(1) * hypotheses
     return best, first + places // each, symbols.flatten(1).gather(1, places)
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow: the largest values lie in the groups with the largest maxima."""
+    size = values.shape[-1]
+    groups = size // _GROUP
+    if groups < 4 * count:
+        return values.topk(count)
+    ids = torch.arange(size, device=values.device)
+    grouped, rest = ids[: _GROUP * groups].view(_GROUP, groups), ids[_GROUP * groups :]
+    maxima = values[..., : _GROUP * groups].unflatten(-1, grouped.shape).amax(-2)
+    members = grouped.T[maxima.topk(count, sorted=False).indices].flatten(-2)
+    candidates = torch.cat([members, rest.expand(*members.shape[:-1], -1)], dim=-1)
+    best, places = values.gather(-1, candidates).topk(count)
+    return best, candidates.gather(-1, places)
