@@ -7,6 +7,7 @@ from rcp._errors import InputError, RunError, SettingError, require_range
 from rcp._hardware import visible_gpus
 from rcp._hooks import hookimpl
 from rcp._job import Job
+from rcp._nodes import Nodes
 from rcp._recipe.schema import recipe_schema
 from rcp._types import (
     Context,
@@ -34,6 +35,7 @@ __all__ = [
     "Location",
     "Loss",
     "NameOrPath",
+    "Nodes",
     "Progress",
     "ResolvedRecipe",
     "RunError",

@@ -141,8 +141,16 @@ class _LaunchHooks(_AnyHooks):
     def launch(self, job: Job) -> int:
         """Start the job's processes. Returns their exit status.
 
-        A launcher that sends the job to other machines sets the class attribute `remote = True`,
-        so that this machine's lack of a GPU does not choose the profile.
+        A launcher that puts `job.command()` in a queue has the attribute `remote = True`, so that
+        this machine's lack of a GPU does not choose the profile, and the run folder is left
+        unlocked. One that is run on each of several nodes derives from `rcp.Nodes`.
+        """
+
+    @_optional
+    def implied_settings(self) -> Mapping[str, Any]:
+        """What the tool's own configuration file asks of `train.precision` and `engine.*`.
+
+        It fills in what the recipe leaves open; a contradiction is an error.
         """
 
 

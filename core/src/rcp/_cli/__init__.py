@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rcp import _plugins
+from rcp import _plugins, _site
 from rcp._cli.summaries import summary_of
 from rcp._console import printable
 from rcp._errors import ExpectedError
@@ -23,13 +23,13 @@ _BUILT_IN = {
     "generate": ("use:generate", "Turn lines of standard input into lines of output."),
     "export": ("convert:export", "Write a run's model in another library's layout."),
     "import": ("convert:import_", "Make a run folder from an original project's checkpoint."),
-    "plugins": ("plugins:plugins", "List and describe the installed plugins."),
+    "plugins": ("plugins:plugins", "List, describe, start and check plugins."),
 }
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*_BUILT_IN, *(entry.name for entry in _plugins.of_kind("command"))]
+        return [*{**_BUILT_IN, **{entry.name: None for entry in _plugins.of_kind("command")}}]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         command: click.Command | None = None
@@ -38,16 +38,20 @@ class _Commands(click.Group):
             command = getattr(importlib.import_module(f"rcp._cli.{module}"), name)
         elif cmd_name in self.list_commands(ctx):
             command = _plugins.find("command", cmd_name).load()
+        else:
+            _plugins.refuse_if_left_out("command", cmd_name)
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, summary) for name, (_, summary) in _BUILT_IN.items()]
-        rows += [(entry.name, summary_of(entry)) for entry in _plugins.of_kind("command")]
+        added = (entry for entry in _plugins.of_kind("command") if entry.name not in _BUILT_IN)
+        rows += [(entry.name, summary_of(entry)) for entry in added]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
+            _site.apply_environment()
             return super().invoke(ctx)
         except ExpectedError as error:
             click.echo(printable(f"error: {error}"), err=True)
@@ -61,7 +65,7 @@ class _Commands(click.Group):
 
 def _version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked:
-        click.echo(f"rcp {_plugins.find('launch', 'auto').version}")
+        click.echo(f"rcp {_plugins.core_version()}")
         ctx.exit()
 
 

@@ -36,6 +36,7 @@ from rcp._run.start import start
     "--stop-after", type=click.IntRange(1), metavar="STEP", help="Save and stop after this update."
 )
 @click.option("--accept-changes", is_flag=True, help="Resume although settings or data changed.")
+@click.option("--trace", is_flag=True, help="Write a profiler trace of the third update from now.")
 @click.option("--dry-run", is_flag=True, help="Show what would be launched, and write nothing.")
 def run(
     recipe: str,
@@ -46,6 +47,7 @@ def run(
     processes: int | None,
     stop_after: int | None,
     accept_changes: bool,
+    trace: bool,
     dry_run: bool,
 ) -> None:
     """Prepare the data, train and evaluate RECIPE, a path or a bundled name.
@@ -56,4 +58,5 @@ def run(
         overrides = (*overrides, f"launch.use={json.dumps(launcher)}")
     resolved = options.choose(Source(recipe, overrides), recipe, profile, running=True)
     folder = out or Path("runs", f"{resolved.name}-{resolved.profile}")
-    sys.exit(start(resolved, Request(folder, stop_after, accept_changes), processes, dry_run))
+    request = Request(folder, stop_after, accept_changes, trace)
+    sys.exit(start(resolved, request, processes, dry_run))

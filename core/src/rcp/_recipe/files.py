@@ -26,6 +26,7 @@ def find_recipe(name: str, folder: Path = Path()) -> Path:
         if package is None or not package.submodule_search_locations:
             raise InputError(f"{entry.target} is missing", f"Reinstall {entry.distribution}.")
         return Path(package.submodule_search_locations[0], "recipes", f"{name}.toml")
+    _plugins.refuse_if_left_out("recipe", name)
     raise InputError(
         f"{path} is neither a file nor the name of a bundled recipe",
         f"Correct the path, or name a bundled recipe. {suggest(path.stem, bundled)}",

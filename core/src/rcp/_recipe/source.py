@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rcp import _plugins
+from rcp import _plugins, _site
 from rcp._errors import InputError, SettingError, require_range, suggest
 from rcp._hooks import SPECS
 from rcp._recipe import values
@@ -207,6 +207,8 @@ def _component(kind: str, table: Table) -> Component:
         settings = _plugins.component_class(kind, use)
     except InputError as error:
         raise InputError(f"{node.origin.place}: {error.cause}", error.remedy) from error
+    if kind == "launch":
+        table = _site.under_launch(use, table)
     return Component(kind, use, values.build(settings, table.without("use"), kind), table)
 
 

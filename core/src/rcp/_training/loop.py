@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -34,6 +35,8 @@ class Loop:
     signal: Callable[[], str | None]
     """The stop signal that this process has noted, if any."""
     stop_after: int | None
+    traced_step: int | None
+    """The update to profile."""
 
     def run(self) -> str | None:
         """Train until the stage ends or is told to stop. Returns the signal, if one stopped it."""
@@ -46,7 +49,8 @@ class Loop:
                 saver.check()
                 before, began = Moment.of(state), time.monotonic()
                 factor = self._lr_factor()
-                update, count = self._update(next(shares), factor)
+                with self._tracing():
+                    update, count = self._update(next(shares), factor)
                 now = time.monotonic()
                 clock = [now - began, now - origin] if engine.rank == 0 else [0.0, 0.0]
                 took, state.stage_seconds, signalled = engine.add([*clock, bool(self.signal())])
@@ -82,6 +86,17 @@ class Loop:
             "Its `plan` must go on for ever, epoch after epoch.",
         )
 
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        engine, step = self.task.engine, self.state.step + 1
+        if step != self.traced_step:
+            yield
+            return
+        file = self.folder.path / f"trace-step-{step}-rank-{engine.rank}.json.gz"
+        with engine.tracing(file):
+            yield
+        self.console.say(f"Wrote {file}, which Perfetto or chrome://tracing opens.")
+
     def _lr_factor(self) -> float:
         schedule = self.task.stage["schedule"]
         factor = schedule.call("schedule", progress=limits.progress(self.state, self.peak_lr))
@@ -95,10 +110,14 @@ class Loop:
     def _update(self, share: Share, factor: float) -> tuple[Update, float]:
         state, engine = self.state, self.task.engine
         count, tokens = engine.add([share.count, share.tokens])
-        # Seeded afresh, so that resuming needs no generator state and evaluation disturbs nothing.
-        engine.seed(derive_seed(self.task.context.seed, "dropout", state.step, engine.rank))
+
+        def attempt(cut: Share, recover: bool) -> Update:
+            # Seeded afresh, so that resuming needs no generator state and evaluation disturbs none.
+            engine.seed(derive_seed(self.task.context.seed, "dropout", state.step, engine.rank))
+            return engine.update(cut.batches, 1 / count if cut.counted else 0.0, factor, recover)
+
         if count:
-            update = engine.update(share.batches, 1 / count if share.counted else 0.0, factor)
+            update = self.task.cap.fit(share, attempt)
         else:
             update = Update(Totals(0.0, {}), 0.0, skipped="it has no targets")
         state.step += 1

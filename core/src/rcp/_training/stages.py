@@ -54,6 +54,9 @@ class Run:
                 f"{self.folder} is in stage {state.stage + 1}, which the recipe does not have",
                 "Choose another --out.",
             )
+        # The first two updates compile kernels and allocate the optimizer's state.
+        third = min(state.step + 3, self.request.stop_after or state.step + 3)
+        marked_steps = self.request.stop_after, third if self.request.trace else None
         while True:
             stage, (data, splits) = self.recipe.stages[state.stage], self._data[state.stage]
             fresh = not (latest or state.step or stage.train.init_from)
@@ -69,10 +72,10 @@ class Run:
             )
             state.budget_seconds = stage.train.budget_seconds
 
-            stop_after, stopped_by = self.request.stop_after, None
+            stopped_by = None
             if not limits.end_reason(stage.train, state) and not self._is_past_stop(state):
                 loop = Loop(
-                    task, splits, state, peak_lr, self.folder, self.console, signal, stop_after
+                    task, splits, state, peak_lr, self.folder, self.console, signal, *marked_steps
                 )
                 stopped_by = loop.run()
             result = self._result(task, state)
@@ -104,14 +107,7 @@ class Run:
         """Set the weights and the optimizer for `state`. Returns the peak learning rate."""
         engine, train = task.engine, task.stage.train
         saved = self.folder.checkpoints.path(state.step)
-        if state.stage_step == 0 and saved.exists():
-            engine.load_weights([saved], ema=False)
-        elif state.step == 0 and train.init_from:
-            origin = StoredRun.open(Path(train.init_from), self.console.say)
-            self.console.say(
-                f"Starting from {weights_name(origin.checkpoints)} of {origin.folder}."
-            )
-            engine.load_weights(origin.paths, ema=True)
+        # This shards the model, if it is to be sharded, so each process then reads only its part.
         peak_lr = engine.start_training(
             lambda named: task.stage["optimizer"].call("build_optimizer", parameters=named),
             train.max_grad_norm,
@@ -119,6 +115,14 @@ class Run:
         )
         if state.stage_step:
             engine.load(saved)
+        elif saved.exists():
+            engine.load_weights([saved], ema=False)
+        elif state.step == 0 and train.init_from:
+            origin = StoredRun.open(Path(train.init_from), self.console.say)
+            self.console.say(
+                f"Starting from {weights_name(origin.checkpoints)} of {origin.folder}."
+            )
+            engine.load_weights(origin.paths, ema=True)
         return peak_lr
 
     def _begin(self, engine: Engine, state: State, objections: list[str]) -> None:
@@ -154,7 +158,7 @@ class Run:
         self.console.say(
             f"{recipe.name} ({recipe.profile}{stage}): {task.parameters:,} parameters,"
             f" {engine.processes} x {engine.describe()['device']}, {engine.precision},"
-            f" micro-batches of up to {task.micro_batch_tokens:,} tokens"
+            f" micro-batches of up to {task.cap.tokens:,} tokens"
         )
         self.console.say(f"kernels: {'; '.join(kernels)}")
         for key, old in state.choices.items():

@@ -11,7 +11,7 @@ from typing import Any
 from rcp._engine import Engine, Totals
 from rcp._errors import RunError
 from rcp._recipe.resolved import Stage
-from rcp._training.feed import Loader, Share, prefetched
+from rcp._training.feed import Cap, Loader, Share, prefetched
 from rcp._training.sharing import derive_seed
 from rcp._types import Context, DataSource, Loss, Scores, Split
 
@@ -40,28 +40,30 @@ class Task:
             context=context,
         )
         engine.seed(derive_seed(context.seed, "weights"))
-        model = stage["model"].call("build_model", data=data, ops=ops, context=context, fresh=fresh)
+        with engine.building(fresh):
+            model = stage["model"].call(
+                "build_model", data=data, ops=ops, context=context, fresh=fresh
+            )
         self.parameters = engine.adopt(model, self._loss)
-        limit = stage.train.micro_batch_tokens
-        self.micro_batch_tokens = engine.micro_batch_tokens() if limit == "auto" else limit
         self.choices = {
             "device": engine.device,
             "processes": engine.processes,
             "precision": engine.precision,
-            "micro_batch_tokens": self.micro_batch_tokens,
             "kernels": dict(ops.choices),
         }
+        self.cap = Cap(stage.train.micro_batch_tokens, engine, self.choices, recorded, context.log)
 
     def loader(self, split: Split) -> Loader:
-        return Loader(split, self.stage["loss"], self.engine, self.micro_batch_tokens)
+        return Loader(split, self.stage["loss"], self.engine, self.cap)
 
     def evaluate(self, name: str, split: Split) -> dict[str, Any]:
         """`metrics`, `scorer` and `samples`, as JSON. The same in every process."""
         sums: dict[str, list[float]] = {}
-        with self.engine.evaluating() as model, prefetched(self._shares(name, split)) as shares:
+        evaluating = self.engine.evaluating(alone="evaluate" in self.stage.components)
+        with evaluating as model, prefetched(self._shares(name, split)) as shares:
             for share in shares:
                 (count,) = self.engine.add([share.count])
-                accumulate(sums, self.engine.totals(share.batches, share.counted), count)
+                accumulate(sums, self.cap.fit(share, self._totals), count)
             metrics = means(sums)
             scores = Scores({})
             if "evaluate" in self.stage.components:
@@ -104,6 +106,9 @@ class Task:
                 "Its `generate` must return one for each.",
             )
         return texts
+
+    def _totals(self, share: Share, recover: bool) -> Totals:
+        return self.engine.totals(share.batches, share.counted, recover)
 
     def _generate_together(self, model: Any, prompts: Sequence[str]) -> list[str]:
         processes = self.engine.processes
