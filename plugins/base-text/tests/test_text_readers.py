@@ -102,6 +102,7 @@ def test_every_format_gives_the_same_records(folder):
         "nested.jsonl": "\n".join(json.dumps({"translation": item}) for item in objects),
         "header.tsv": f"\nen\tde\n{table}\n",
         "bare.tsv": table,
+        "upper.tsv": f"EN\tDe\n{table}",
     }
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8-sig")
@@ -110,6 +111,30 @@ def test_every_format_gives_the_same_records(folder):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(objects), folder / "a.parquet")
     for name in (*texts, "a.csv", "a.parquet"):
         assert read(folder / name, headerless=True) == PAIRS, name
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_spreadsheets_quotes_in_a_tsv_are_undone(tmp_path, quoting):
+    pairs = [*PAIRS, ('"Hello"', "")]
+    with open(tmp_path / "a.tsv", "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, "excel-tab", quoting=quoting).writerows([("en", "de"), *pairs])
+    assert read(tmp_path / "a.tsv") == pairs
+
+
+def test_a_corpus_own_quotes_in_a_tsv_are_text(tmp_path):
+    pairs = [('"Go home!"', '"Geh!"'), ('"Open', '""Hi," he said""')]
+    (tmp_path / "a.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in pairs))
+    assert read(tmp_path / "a.tsv", headerless=True) == pairs
+
+
+def test_blank_lines_are_allowed_only_where_they_shift_nothing(tmp_path):
+    (tmp_path / "c.en").write_text("one\ntwo\n\n \n")
+    (tmp_path / "c.de").write_text("eins\nzwei")
+    corpus = Corpus.find("train", str(tmp_path / "c"), "en", "de")
+    assert list(corpus.pairs()) == [("one", "eins"), ("two", "zwei")]
+    (tmp_path / "c.en").write_text("one\n\ntwo\n\n")
+    with pytest.raises(rcp.InputError, match=r"has 4 lines, but .* has 2"):
+        list(corpus.pairs())
 
 
 BAD_LINES = [
@@ -147,7 +172,7 @@ def test_skipping_is_asked_for_counted_and_capped(tmp_path):
         ("a.tsv", "My corpus\t\nen\tde\na\tb\n", "a.tsv:2"),
         ("a.tsv", "en,de\na,b\n", "with tabs between columns"),
         ("a.csv", "en;de\na;b\n", "with commas between columns"),
-        ("a.tsv", "EN\tDE\na\tb\n", "expected a header"),
+        ("a.tsv", "en\tger\na\tb\n", "expected a header"),
         ("a.tsv", "en\tde\na\tb\tc\n", "a.tsv:2: 3 column(s), not 2"),
         ("a.csv", 'en,de\n"a,b\nc,d\n', "quotes"),
         ("a.tsv", "en\tde\ra\tb\r", "carriage returns alone"),

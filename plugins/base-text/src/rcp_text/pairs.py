@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 
 import rcp
@@ -33,7 +33,11 @@ class AlignedFiles:
         lines = zip_longest(read_lines(self.source), read_lines(self.target))
         for count, (source, target) in enumerate(lines):
             if source is None or target is None:
-                longer = count + 1 + sum(1 for _ in lines)
+                longer, blank = count, True
+                for extra in chain([(source, target)], lines):
+                    longer, blank = longer + 1, blank and not (extra[0] or extra[1] or "").strip()
+                if blank:  # An editor's blank lines at the end shift nothing.
+                    return
                 counts = (count, longer) if source is None else (longer, count)
                 raise rcp.InputError(
                     f"{self.source} has {counts[0]:,} lines, but {self.target} has {counts[1]:,}",

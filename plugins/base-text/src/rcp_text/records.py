@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +16,9 @@ from rcp_text.demo import DemoSplit
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
 from rcp_text.locations import find_files, format_of, is_hub, listed
+from rcp_text.tables import table_rows
 
 STRUCTURED = (".jsonl", ".ndjson", ".json", ".tsv", ".csv", ".parquet")
-_TITLE_LINES = 20
 
 Row = tuple[str, Any]
 """A record's place, for messages, and its content."""
@@ -84,7 +83,7 @@ class Records:
         """
         for place, row in self.rows(fields, headerless, bad):
             try:
-                yield tuple(_text(row, field, place) for field in fields)
+                yield tuple(field_text(row, field, place) for field in fields)
             except rcp.InputError as error:
                 _skip(error, bad)
 
@@ -102,7 +101,7 @@ class Records:
             case ".jsonl" | ".ndjson" | ".json":
                 return _json_rows(path, bad)
             case ".tsv" | ".csv":
-                return _table_rows(path, fields, headerless)
+                return table_rows(path, fields, headerless)
             case ".parquet":
                 return _numbered(path, _parquet_batches(path))
         if len(fields) != 1:
@@ -157,16 +156,16 @@ def _json_rows(path: Path, bad: BadRecords | None) -> Iterator[Row]:
                     raise rcp.InputError(
                         f"{path} is too large for one array", "Save it as JSON lines."
                     )
-            yield from _numbered(path, [_parse_json("\n".join(parts), path, number)])
+            yield from _numbered(path, [parse_json("\n".join(parts), path, number)])
         else:
             try:
-                yield f"{path}:{number}", _parse_json(line, path, number)
+                yield f"{path}:{number}", parse_json(line, path, number)
             except rcp.InputError as error:
                 _skip(error, bad)
         first = False
 
 
-def _parse_json(text: str, path: Path, line: int) -> Any:
+def parse_json(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -177,53 +176,7 @@ def _parse_json(text: str, path: Path, line: int) -> Any:
         ) from None
 
 
-def _table_rows(path: Path, fields: Sequence[str], headerless: bool) -> Iterator[Row]:
-    rows = _cells(path)
-    start, header = next(rows, (0, []))
-    header = [name.strip() for name in header]
-    if guessed := start and not set(fields) <= set(header):
-        named = {name.lower().strip('"') for name in header} & {field.lower() for field in fields}
-        if not headerless or len(header) != len(fields) or named:
-            separator = "tabs" if format_of(path) == ".tsv" else "commas"
-            raise rcp.InputError(
-                f"{path}:{start}: expected a header with {', '.join(fields)}, and found"
-                f" {len(header)} column(s): {str(header)[:200]}",
-                f"Put the header first, with {separator} between columns; or name other fields.",
-            )
-        header, rows = list(fields), _cells(path)
-    lowered = {name.lower() for name in header} if guessed else None
-    if twice := [field for field in fields if header.count(field) > 1]:
-        raise rcp.InputError(f"{path}:{start}: two columns are named {twice[0]}", "Rename one.")
-    for number, cells in rows:
-        if number <= _TITLE_LINES and {cell.strip().lower() for cell in cells} == lowered:
-            raise rcp.InputError(
-                f"{path}:{number}: this looks like the header, but is not the first line",
-                "Remove the lines above it.",
-            )
-        if len(cells) != len(header):
-            raise rcp.InputError(
-                f"{path}:{number}: {len(cells)} column(s), not {len(header)}",
-                "Remove separators and line breaks from the text, or save it as JSON lines.",
-            )
-        yield f"{path}:{number}", dict(zip(header, cells, strict=True))
-
-
-def _cells(path: Path) -> Iterator[tuple[int, list[str]]]:
-    if format_of(path) == ".tsv":
-        # In text corpora a quotation mark is text, so TSV has no quoting.
-        for number, line in enumerate(read_lines(path), 1):
-            if line.strip(" "):
-                yield number, line.split("\t")
-        return
-    csv.field_size_limit(MAX_LINE_CHARACTERS)
-    reader = csv.reader((line + "\n" for line in read_lines(path)), strict=True)
-    try:
-        yield from ((reader.line_num, cells) for cells in reader if cells)
-    except csv.Error as error:
-        raise rcp.InputError(f"{path}:{reader.line_num}: {error}", "Check its quotes.") from None
-
-
-def _text(row: Any, field: str, place: str) -> str:
+def field_text(row: Any, field: str, place: str) -> str:
     if not isinstance(row, Mapping):
         raise rcp.InputError(f"{place}: not an object", f'Write records like {{"{field}": "..."}}.')
     try:

@@ -17,7 +17,7 @@ from rcp_text.cache import digest
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, open_bytes
 from rcp_text.locations import format_of
-from rcp_text.records import BadRecords, Records, _parse_json, _text
+from rcp_text.records import BadRecords, Records, field_text, parse_json
 
 _BLOCK = 1 << 20
 
@@ -83,7 +83,7 @@ class Shard:
             try:
                 row = parse()
                 known = (name for name in fields if isinstance(row, dict) and name in row)
-                text = _text(row, next(known, fields[0]), place)
+                text = field_text(row, next(known, fields[0]), place)
             except rcp.InputError as error:
                 bad.skip(error)
             else:
@@ -154,7 +154,7 @@ def _advance(stream: IO[bytes], offset: int) -> None:
 
 def _parsed(line: bytes, path: Path, number: int) -> Any:
     try:
-        return _parse_json(line.decode(), path, number)
+        return parse_json(line.decode(), path, number)
     except UnicodeDecodeError:
         raise rcp.InputError(
             f"{path}:{number}: not valid UTF-8", "Convert the file to UTF-8, as with iconv."

@@ -34,7 +34,7 @@ class Tokenizer:
         self._inner.encode_special_tokens = True
         self._inner.no_padding()
         self._inner.no_truncation()
-        self.fingerprint = content_digest(file)
+        self.file, self.fingerprint = file, content_digest(file)
         self.size: int = self._inner.get_vocab_size()
 
     def id_of(self, token: str) -> int | None:

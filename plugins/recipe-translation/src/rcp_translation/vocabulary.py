@@ -28,13 +28,13 @@ class Vocabulary(Protocol):
 
 class Bpe:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.fingerprint = tokenizer, tokenizer.fingerprint
+        self.tokenizer, self.fingerprint = tokenizer, tokenizer.fingerprint
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
-        return [[*ids, EOS] for ids in self._tokenizer.encode([text.strip() for text in texts])]
+        return [[*ids, EOS] for ids in self.tokenizer.encode([text.strip() for text in texts])]
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        return [text.strip() for text in self._tokenizer.decode(rows)]
+        return [text.strip() for text in self.tokenizer.decode(rows)]
 
 
 class Segmented(str):
