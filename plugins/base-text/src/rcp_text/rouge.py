@@ -41,5 +41,5 @@ class Rouge:
         scores = [scorer.score(sample.reference, sample.output) for sample in samples]
         metrics = {kind: 100 * fmean(score[kind].fmeasure for score in scores) for kind in _KINDS}
         version = importlib.metadata.version("rouge-score")
-        how = f"rouge-score {version}, mean F1 of {len(samples):,}, stem:{'yes' if self.stem else 'no'}"
+        how = f"rouge-score {version}, mean F1, stem:{'yes' if self.stem else 'no'}"
         return rcp.Scores(metrics, dict.fromkeys(_KINDS, how), samples[:5])

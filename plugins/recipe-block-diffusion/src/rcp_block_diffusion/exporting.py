@@ -24,8 +24,10 @@ def their_name(name: str, baseline: bool) -> str:
 def export(
     model: Model, settings: ModelSettings, data: PromptedData, format: str | None, folder: Path
 ) -> str:
-    if format not in (None, "safetensors"):
-        raise rcp.InputError(f"this model has no format '{format}'", "Its only one is safetensors.")
+    if format not in (None, "original"):
+        raise rcp.InputError(
+            f"this model has no format '{format}'", "Choose original or safetensors."
+        )
     weights, file, codec = distinct_state(model), folder / WEIGHT_FILES[0], data.codec
     baseline = not isinstance(settings, E2d2)
     write_tensors(file, {their_name(name, baseline): w.cpu() for name, w in weights.items()})
@@ -47,4 +49,4 @@ def export(
         w.cpu().equal(stored[n]) for n, w in weights.items()
     ):
         raise rcp.RunError(f"{file.name} does not read back as written", "Check the disk.")
-    return f"{len(weights)} tensors, read back equal, and the tokenizer. `rcp import` takes the folder."
+    return f"{len(weights)} tensors, read back equal, and the tokenizer; `rcp import` takes it."

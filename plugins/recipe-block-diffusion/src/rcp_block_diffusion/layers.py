@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from rcp_block_diffusion.shape import Shape
 from rcp_torch.ops import Ops
 
-INITIAL_STD = 0.02
+_INITIAL_STD = 0.02
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values, each `[tokens, heads, head size]`, to the mixed values."""
@@ -42,7 +42,7 @@ def compute_type(x: Tensor) -> torch.dtype:
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
     layer = nn.Linear(inputs, outputs, bias=False)
-    nn.init.normal_(layer.weight, std=INITIAL_STD)
+    nn.init.normal_(layer.weight, std=_INITIAL_STD)
     return layer
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rcp_block_diffusion import noise
 from rcp_block_diffusion.batch import Batch, Noised
-from rcp_block_diffusion.layers import INITIAL_STD, Angles, Attend, Layer, Stack
+from rcp_block_diffusion.layers import Angles, Attend, Layer, Stack
 from rcp_block_diffusion.layout import Layout, Rule, joined, needed, places
 from rcp_block_diffusion.shape import Shape
 from rcp_text.sequences import Ints
@@ -39,7 +39,8 @@ class Model(nn.Module):
         super().__init__()
         self.shape, self.ops, self.block_size, self.rule = shape, ops, block_size, rule
         self.embedding = nn.Embedding.from_pretrained(
-            torch.empty(vocab_size, shape.hidden_size).normal_(std=INITIAL_STD), freeze=False
+            torch.empty(vocab_size, shape.hidden_size).normal_(std=shape.embedding_std),
+            freeze=False,
         )
         self.encoder = Stack(layers, shape, ops)
 

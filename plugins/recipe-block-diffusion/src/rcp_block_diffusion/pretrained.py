@@ -43,6 +43,7 @@ def shape_of(settings: ModelSettings, context: rcp.Context) -> Shape:
         qk_norm=config.model_type == "qwen3",
         rope_base=config.rope_parameters["rope_theta"],
         norm_eps=config.rms_norm_eps,
+        embedding_std=settings.embedding_std,
     )
     if changed := [f"{k} = {v}" for k, v in shape.sizes().items() if v != getattr(settings, k)]:
         context.log(f"From {settings.pretrained}, in place of the recipe's: {', '.join(changed)}.")

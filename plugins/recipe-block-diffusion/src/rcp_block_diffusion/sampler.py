@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import rcp
 from rcp_block_diffusion.generation import BlockSampler
-from rcp_block_diffusion.model import Model
+from rcp_block_diffusion.model import Causal, Model
 from rcp_block_diffusion.readers import Reader, reader_for
 
 Rows = list[list[int]]
@@ -31,6 +33,16 @@ class Sampler:
     stops: frozenset[int]
     """A row ends after the first block in which it generates one of these."""
 
+    def __post_init__(self) -> None:
+        if isinstance(self.model, Causal) and self.size > 1:
+            raise rcp.InputError(
+                "an autoregressive model writes one token at a time", "Unset generate.block_size."
+            )
+        if self.settings.max_tokens < self.size:
+            raise rcp.InputError(
+                f"generate.max_tokens is less than one block of {self.size}", "Raise it."
+            )
+
     @property
     def size(self) -> int:
         return self.settings.block_size or self.model.block_size
@@ -47,7 +59,14 @@ class Sampler:
     def sample(
         self, prompts: Rows, seeds: Sequence[int], watch: Callable[[Rows], None] | None = None
     ) -> Rows:
-        """Each prompt's new ids, in whole blocks. `watch` gets the same after every step."""
+        """Each prompt's new ids, to a block's end. `watch` gets the same after every step."""
+        exact = torch.autocast(self.model.device.type, enabled=False)
+        with torch.no_grad(), exact if self.settings.fp32 else contextlib.nullcontext():
+            return self._sample(prompts, seeds, watch)
+
+    def _sample(
+        self, prompts: Rows, seeds: Sequence[int], watch: Callable[[Rows], None] | None
+    ) -> Rows:
         size, blocks = self.size, self.settings.max_tokens // self.size
         # When aligned, the prompt's last tokens open the first block, as they do in training.
         given = [len(prompt) % size if self.aligned else 0 for prompt in prompts]

@@ -1,4 +1,4 @@
-"""The sizes of a layer, which all four models share."""
+"""The sizes that all four models share."""
 
 from __future__ import annotations
 
@@ -28,6 +28,9 @@ class Shape:
     """The base of the rotary embedding's wavelengths."""
     norm_eps: float = 1e-6
     """Added under the root in RMS norm."""
+    embedding_std: float = 0.02
+    """The spread of the embedding's random start. In a small model at a high learning rate, the
+    layers' output soon drowns so small an embedding: start near `hidden_size ** -0.5` there."""
 
     def __post_init__(self) -> None:
         rcp.require_range(self, *self.sizes().keys() - {"qk_norm"}, above=0)
