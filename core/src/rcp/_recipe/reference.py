@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import inspect
 import itertools
 import json
@@ -49,6 +50,7 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
     return None if value is None or value is dataclasses.MISSING else written(value)
 
 
+@functools.cache
 def attribute_docs(component: type) -> dict[str, str]:
     """The string that follows each field, which Python itself discards."""
     docs = {}

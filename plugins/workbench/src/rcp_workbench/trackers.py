@@ -84,10 +84,10 @@ class WeightsAndBiases:
         )
         failed = True
         try:
-            # Its own step counter may never repeat, and several rows can share one of ours.
+            # Its own step may never repeat, and rows can share one of ours, so it counts rows.
             run.define_metric("*", step_metric="step")
             for number, scalars in sent.news(rows):
-                run.log({"step": number, **scalars})
+                run.log({"step": number, **scalars}, step=sent.count, commit=True)
             record = Run(folder)
             finals = {f"final/{k.replace('.', '/', 1)}": v for k, v in record.scores.items()}
             run.summary.update({"status": record.status, **finals})
@@ -106,6 +106,7 @@ class _Sent:
         self.run_id: str = kept.get("run_id") or secrets.token_hex(6)
         self.steps: dict[str, int] = kept.get("steps", {})
         """The last step sent of each split."""
+        self.count: int = kept.get("count", 0)
         self._save()
 
     def news(self, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, float]]]:
@@ -126,10 +127,12 @@ class _Sent:
             if row.get("final") or row["step"] > self.steps.get(section, 0):
                 yield row["step"], {f"{section}/{name}": value for name, value in scalars.items()}
                 self.steps[section] = row["step"]
+                self.count += 1
                 self._save()
 
     def _save(self) -> None:
-        write_text(self._file, json.dumps({"run_id": self.run_id, "steps": self.steps}))
+        kept = {"run_id": self.run_id, "steps": self.steps, "count": self.count}
+        write_text(self._file, json.dumps(kept))
 
 
 def _require(library: str) -> None:

@@ -77,7 +77,12 @@ def sweep(
     out = out or Path("runs", "-".join(filter(None, [plan.name, plan.profile, "sweep"])))
     if is_run(out) or out.is_file():
         raise rcp.InputError(f"{out} is a file or a single run", "Choose another --out.")
-    trials = _selected(expand(plan, out, dict(map(_assignment, fixed)), axes), only, plan)
+    settings = dict(map(_assignment, fixed))
+    # A fixed key of the grid is an axis with one value, so that its trials keep their names.
+    for key in settings.keys() & {*axes, *(key for case in plan.cases for key in case.grid)}:
+        values = _axis(f"{key}={settings[key]}")[1]
+        settings[key] = values[0] if len(values) == 1 else settings[key]
+    trials = _selected(expand(plan, out, settings, axes), only, plan)
     left = [trial for trial in trials if trial.state != "finished"]
     if dry_run:
         terminal.show(terminal.table([["state", "trial"], *([t.state, t.name] for t in trials)]))

@@ -55,6 +55,8 @@ def read_sweep(written: str) -> Sweep:
         return Sweep(Path(written).stem, written, [Case("", written)])
     _check(top, _SWEEP_KEYS, file, "")
     if "seeds" in top:
+        if "seed" in top.get("grid", {}):
+            raise rcp.InputError(f"{file}: both seeds and grid.seed are given", "Keep one.")
         top["grid"] = {**top.get("grid", {}), "seed": top["seeds"]}
     cases: list[Case] = []
     for name, table in top.get("cases", {}).items():

@@ -1,0 +1,208 @@
+import json
+import os
+import signal
+import tomllib
+from pathlib import Path
+
+import pytest
+from workbench_runs import PARTS, TOY, compared, grid, toy
+
+from harness import assert_same_run, result, rows, wait_until
+from rcp_workbench.sweep.file import read_sweep
+from rcp_workbench.sweep.local import slot_environments
+from rcp_workbench.sweep.trials import expand
+
+HEAD = f"recipe = {json.dumps(str(TOY))}\n"
+GRID = HEAD + "seeds = [1, 2]\nset.train.max_steps = 4\ngrid.optimizer.lr = [0.002, 0.05]\n"
+CHAIN = f"""{HEAD}set.train.max_steps = 4
+[cases.first]
+grid.optimizer.lr = [0.002, 0.05]
+[cases.second]
+start_from = {{ case = "first", optimizer.lr = 0.05 }}
+"""
+
+
+def write(text, name="grid.toml"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text(text)
+    return name
+
+
+def states(cli, *arguments):
+    lines = cli("sweep", *arguments, "--dry-run").out.splitlines()[1:]
+    return {name: state for state, name in map(str.split, lines)}
+
+
+def trials_of(source):
+    return {trial.name: trial for trial in expand(read_sweep(source), Path("out"), {}, {})}
+
+
+@pytest.fixture
+def launches(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("LAUNCHES", str(tmp_path / "launches"))
+    return lambda: (tmp_path / "launches").read_text().split()
+
+
+def test_a_file_and_flags_give_the_same_trials_and_a_dry_run_writes_nothing(cli):
+    names = ["lr=0.002,seed=1", "lr=0.05,seed=1", "lr=0.002,seed=2", "lr=0.05,seed=2"]
+    assert list(states(cli, write(GRID))) == names
+    assert list(states(cli, TOY, "--grid", "optimizer.lr=2e-3,0.05", "--seeds", "1,2")) == names
+    assert os.listdir() == ["grid.toml"]
+
+
+def test_widening_a_grid_keeps_the_finished_trials(cli):
+    grid("out")
+    found = states(cli, write(GRID), "--out=out", "--grid=optimizer.lr=0.002,0.01", "--seeds=2,3")
+    assert found == {
+        "lr=0.002,seed=2": "finished",
+        "lr=0.01,seed=2": "new",
+        "lr=0.002,seed=3": "new",
+        "lr=0.01,seed=3": "new",
+    }
+    assert states(cli, "grid.toml", "--out=out", "--set=optimizer.lr=5e-2", "--set=seed=2") == {
+        "lr=0.05,seed=2": "finished"
+    }
+
+
+def test_a_finished_sweep_starts_nothing_and_a_changed_one_is_not_taken_for_finished(cli):
+    grid("out")
+    outcome = cli("sweep", write(GRID), "--out=out")
+    assert "4 trials, 4 finished" in outcome.err
+    assert "valid.loss" in outcome.out
+    assert not Path("out/.trials").exists()
+    wider = ["--out=out", "--set=model.hidden_size=9", "--seeds=1", "--grid=optimizer.lr=0.05"]
+    assert states(cli, "grid.toml", *wider) == {"lr=0.05,seed=1": "changed"}
+    cli("sweep", "grid.toml", *wider, status=2)
+    assert set(states(cli, "grid.toml", "--out=out").values()) == {"finished"}
+
+
+def test_a_failed_trial_spares_the_others_and_is_tried_again(cli, launches):
+    toy("out/lr=0.002,seed=1", {"optimizer.lr": 0.002})
+    failing = {"launch.use": f"{PARTS}:NoTraining", "launch.status": 3}
+    outcome = cli("sweep", write(GRID), "--out=out", "-j2", set=failing, status=1)
+    assert "1 finished, 3 failed" in outcome.err
+    assert "lr=0.05,seed=2 failed with status 3.\n  error: the processes ended" in outcome.err
+    assert sorted(launches()) == ["lr=0.002,seed=2", "lr=0.05,seed=1", "lr=0.05,seed=2"]
+    cli("sweep", "grid.toml", "--out=out", "--seeds=1", set=failing, status=1)
+    assert launches()[3:] == ["lr=0.05,seed=1"]
+
+
+def test_a_trial_never_starts_from_unfinished_weights(cli, launches):
+    toy("out/first/lr=0.05,seed=1", {"optimizer.lr": 0.05}, stop_after=2)
+    idle = {"launch.use": f"{PARTS}:NoTraining"}
+    outcome = cli("sweep", write(CHAIN), "--out=out", "--only=second", "-j2", set=idle)
+    assert "second/seed=1 must wait until first/lr=0.05,seed=1 finishes" in outcome.err
+    assert launches() == ["lr=0.05,seed=1"]
+
+
+def test_awkward_values_get_distinct_plain_folders_and_reach_the_recipe_intact(cli):
+    texts = ["../a/b", "../c/b", 'say "hi"; $(x)', "é" * 300, ""]
+    tables = '[{ use = "sgd", lr = 0.1 }, { use = "sgd", lr = 0.2 }]'
+    axes = f"grid.description = {json.dumps(texts)}\ngrid.optimizer = {tables}\n"
+    trials = trials_of(write(HEAD + axes, "sub/grid.toml"))
+    assert len(trials) == 10
+    assert all(Path(name).name == name and len(name) < 100 and " " not in name for name in trials)
+    frozen = [tomllib.loads(Path(t.command([])[4]).read_text("utf-8")) for t in trials.values()]
+    assert [recipe["optimizer"]["lr"] for recipe in frozen[:2]] == [0.1, 0.2]
+    anchored = [str(Path.cwd() / "a/b"), str(Path.cwd() / "c/b")]
+    assert [recipe["description"] for recipe in frozen[::2]] == anchored + texts[2:]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(cli, encoding):
+    Path("windows.toml").write_bytes(GRID.replace("\n", "\r\n").encode(encoding))
+    assert states(cli, "windows.toml") == states(cli, write(GRID))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "grid.optimizer.lrr = [1]", "unknown key optimizer.lrr\nDid you mean 'lr'?"),
+        (HEAD + "grid.optimizer.lr = [0.1, -1]", "optimizer.lr=-1"),
+        (HEAD + "grid.optimizer.lr = 0.1", "optimizer.lr is not a list"),
+        (HEAD + "seeds = []", "seed is not a list"),
+        (HEAD + "seeds = 3", "seeds is not a list"),
+        (HEAD + "seeds = [1, 1]", "seed=1 twice"),
+        (HEAD + "seeds = [1]\ngrid.seed = [2]", "both"),
+        (HEAD + "seed = [1]", "Did you mean 'seeds'?"),
+        (HEAD + "seeds = [1]\nset.seed = 2", "both set and grid"),
+        (HEAD + "[cases.'../up']", "fit for a folder"),
+        (HEAD + "[cases.a]\nstart_from.case = 'a'", "an earlier case"),
+        (CHAIN.replace("lr = 0.05 }", "lr = 0.5 }"), "matches 0 trials"),
+        (HEAD + f"seeds = {list(range(101))}\ngrid.data.longest = {list(range(100))}", "over"),
+        (HEAD, "nothing to vary"),
+        ("seeds = [1]", "recipe is missing"),
+        ("recipe = 'wmt_bug'\nseeds = [1]", "Did you mean 'wmt_big'?"),
+        ("seeds = [1", "Correct the TOML"),
+    ],
+)
+def test_a_wrong_sweep_is_refused_before_any_trial(cli, text, message):
+    err = cli("sweep", write(text), status=2).err
+    assert message in err
+    assert "grid.toml" in err
+    assert os.listdir() == ["grid.toml"]
+
+
+def test_missing_data_and_a_missing_gpu_are_found_before_any_trial(cli, monkeypatch):
+    monkeypatch.setattr("rcp.visible_gpus", lambda: 0)
+    assert "--profile: paper, laptop" in cli("sweep", "wmt_big", "--seeds=1,2", status=2).err
+    absent = ["wmt_big", "--seeds=1,2", "--profile=demo", "--set=data.train=absent"]
+    assert "absent" in cli("sweep", *absent, status=2).err
+    assert os.listdir() == []
+
+
+def test_gpus_are_dealt_out_among_jobs(monkeypatch):
+    def devices(jobs):
+        return [share.get("CUDA_VISIBLE_DEVICES") for share in slot_environments(jobs, 4)]
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    assert devices(1) == [None]
+    assert devices(2) == ["4,5", "6,7"]
+    assert devices(3) == ["4", "5", "6"]
+    assert devices(6) == ["4", "5", "6", "7", "4", "5"]
+
+
+def test_the_glue_grid_is_extreme_berts(cli):
+    trials = trials_of("glue_grid")
+    tasks = [trial.recipe.settings["data"]["task"] for trial in trials.values()]
+    sizes = {task: tasks.count(task) for task in tasks}
+    assert sizes == dict.fromkeys(["mnli", "qqp", "qnli"], 4) | dict.fromkeys(
+        ["sst2", "cola", "wnli", "rte", "mrpc", "stsb"], 24
+    )
+    tuned = trials["mnli/max_epochs=3,batch_size=32,lr=5e-05,seed=42"].folder.absolute()
+    followers = {
+        t.case for t in trials.values() if t.recipe.settings["model"]["pretrained"] == str(tuned)
+    }
+    assert followers == {"rte", "mrpc", "stsb"}
+
+
+@pytest.mark.parametrize("profile", ["paper", "laptop", "demo"])
+def test_the_curve_comparison_has_four_valid_trials_at_every_size(cli, profile):
+    assert len(states(cli, "lr_curves", "--profile", profile)) == 4
+
+
+@pytest.mark.slow
+def test_an_interrupted_sweep_finishes_as_unbroken_runs_would_and_is_reported(cli):
+    long = {"train.max_steps": 400}
+    sweep = cli.start("sweep", write(GRID), "--out=out", set=long)
+    try:
+        wait_until(lambda: rows("out/lr=0.05,seed=1"), sweep)
+        sweep.send_signal(signal.SIGTERM)
+        sweep.communicate(timeout=300)
+    finally:
+        sweep.kill()
+    assert sweep.returncode == 128 + signal.SIGTERM
+    before = states(cli, "grid.toml", "--out=out", "--set=train.max_steps=400")
+    assert list(before.values()) == ["finished", "interrupted", "new", "new"]
+    log = Path("out/lr=0.002,seed=1/run.log").read_text()
+
+    outcome = cli.process("sweep", "grid.toml", "--out=out", "-j2", set=long)
+    assert "All trials are finished" in outcome.err
+    assert Path("out/lr=0.002,seed=1/run.log").read_text() == log
+    assert "Resuming" in Path("out/lr=0.05,seed=1/run.log").read_text()
+    toy("unbroken", {**long, "optimizer.lr": 0.05})
+    assert_same_run("out/lr=0.05,seed=1", "unbroken")
+    assert [len(group["runs"]) for group in compared(cli, "out")["groups"]] == [2, 2]
+    cli("report", "out")
+    page = Path("out/report.html").read_text("utf-8")
+    assert all(name in page and result(f"out/{name}")["steps"] == 400 for name in before)
