@@ -73,7 +73,9 @@ def _recorded(folder: Path, context: rcp.Context) -> dict[str, Any]:
 
 def export(model: Denoiser, data: PairData, format: str | None, folder: Path) -> str:
     if format not in (None, "transformers"):
-        raise rcp.InputError(f"there is no format '{format}'", "Choose from: transformers.")
+        raise rcp.InputError(
+            f"there is no format '{format}'", "Choose from: transformers, safetensors."
+        )
     settings, tokens = model.settings, data.settings.sequence_tokens
     config = copy.deepcopy(model.config)
     config.architectures = ["RobertaForMaskedLM"]

@@ -119,7 +119,7 @@ def class_names(config: Any, given: Sequence[str], table: str) -> list[str]:
     """`given` are the `labels` of the recipe's `table`, which replace the classifier's own."""
     if given and len(given) != config.num_labels:
         raise rcp.InputError(
-            f"{table}.labels has {len(given)} names for a classifier of {config.num_labels} classes",
+            f"{table}.labels has {len(given)} names for {config.num_labels} classes",
             "Name every class in order, or set it to [] for the classifier's own names.",
         )
     return list(given) or [str(config.id2label[number]) for number in range(config.num_labels)]

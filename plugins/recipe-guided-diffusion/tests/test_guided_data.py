@@ -1,0 +1,165 @@
+"""Reading pairs in every form, and planning updates from them."""
+
+import json
+import shutil
+from itertools import islice
+
+import pytest
+
+import rcp
+from rcp_guided_diffusion import BOS, EOS, PAD
+from rcp_guided_diffusion.components import ParaphrasePairs
+from rcp_guided_diffusion.corpus import read_examples
+from rcp_guided_diffusion.rewriting import cut_to_fit
+
+PAIRS = [
+    ("ann", "Send it to me.", '"gimme" that'),
+    ("bob", "I am late.", "Je suis désolé"),
+    ("ann", "Thank you.", "thx <pad> lol"),
+]
+TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def assets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("assets")
+    settings = ParaphrasePairs("demo://messages:valid", vocab_size=400)
+    assert settings.build_data(rcp.Context(1, folder, print)).tokenizer.size == 400
+    return folder
+
+
+@pytest.fixture
+def data(assets, tmp_path):
+    shutil.copytree(assets, tmp_path / "assets")
+
+    def build(train, **settings):
+        train = tuple(map(str, train)) if isinstance(train, list) else str(train)
+        settings = ParaphrasePairs(train, **{"sequence_tokens": TOKENS, **settings})
+        return settings.build_data(rcp.Context(1, tmp_path / "assets", print))
+
+    return build
+
+
+def table(path, rows):
+    path.write_text("".join("\t".join(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def everything(split):
+    batch = split.load(range(split.summary.examples), [0] * split.summary.examples)
+    return [a + b for a, b in zip(batch.source.tolist(), batch.target.tolist(), strict=True)]
+
+
+def tokenised(folder, rows):
+    from datasets import Dataset, DatasetDict
+
+    part = Dataset.from_dict({"input_ids": rows, "label": [0] * len(rows)})
+    DatasetDict({"train": part, "val": part.select([0])}).save_to_disk(folder)
+    return folder
+
+
+def test_every_form_gives_the_same_rows(data, tmp_path):
+    fields = ("author", "paraphrase", "text")
+    records = [json.dumps(dict(zip(fields, pair, strict=True))) for pair in PAIRS]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(records))
+    source = data(tmp_path / "pairs.jsonl", style="author")
+    rows = everything(source.split("train"))
+    assert [(e.style, e.paraphrase, e.text) for e in source.examples("train")] == PAIRS
+    for row, pair in zip(rows, PAIRS, strict=True):
+        sides = [[BOS, *ids, EOS] for ids in source.tokenizer.encode(pair[1:])]
+        assert row == [token for side in sides for token in side + [PAD] * (TOKENS - len(side))]
+    for path in (
+        table(tmp_path / "authors.tsv", PAIRS),
+        table(tmp_path / "authors.txt", PAIRS),
+        table(tmp_path / "one_author.tsv", [pair[1:] for pair in PAIRS]),
+        table(tmp_path / "headed.tsv", [row[::-1] for row in [fields, *PAIRS]]),
+        tokenised(tmp_path / "folder", rows),
+    ):
+        assert everything(data(path).split("train")) == rows, path
+    folder = str(tmp_path / "folder")
+    assert everything(data(folder, valid=folder).split("valid")) == rows[:1]
+
+
+def test_unusable_pairs_are_dropped_and_counted(data, tmp_path):
+    path = table(tmp_path / "a.tsv", [*PAIRS, ("ann", "Hi.", "ha " * 30), ("ann", " ", "Hi.")])
+    split = data(path, styles=("bob",)).split("train")
+    assert split.summary.examples == 3
+    assert split.summary.counts == {
+        f"dropped for over {TOKENS} tokens": 1,
+        "dropped for an empty side": 1,
+        "in none of data.styles": 2,
+    }
+    assert split.load([0, 1], [0, 0]).style.tolist() == [-1, 0]
+
+
+def test_a_parallel_record_gives_every_pairing_and_is_evaluated_once_in_each_style(data, tmp_path):
+    rows = [("id", "old", "new"), ("1", "thou art", "you are"), ("2", "lo " * 30, "look")]
+    source = data(table(tmp_path / "a.tsv", rows), styles=("old", "new"), parallel=True)
+    split, versions = source.split("train"), ("thou art", "you are")
+    spelt = [tuple(text.strip() for text, _ in split.spell(n, 0)) for n in range(4)]
+    assert spelt == [(a, b) for a in versions for b in versions]
+    assert split.styles.tolist() == [0, 1, 0, 1]
+    assert [*source.examples("train")] == [
+        ("thou art",) * 2 + ("old",),
+        ("you are",) * 2 + ("new",),
+    ]
+
+
+def test_files_take_turns_and_the_plan_resumes_anywhere(data, tmp_path):
+    files = [table(tmp_path / "a.tsv", PAIRS), table(tmp_path / "b.tsv", PAIRS * 3)]
+    split = data(files, alternate=True, batch_size=2).split("train")
+    steps = list(islice(split.plan(None), 14))
+    assert [{example < 3 for example in step.examples} for step in steps] == [{True}, {False}] * 7
+    assert sorted(n for step in steps[1:10:2] for n in step.examples) == list(range(3, 12))
+    for done, step in enumerate(steps, 1):
+        state = json.loads(json.dumps(step.state))
+        assert list(islice(split.plan(state), 14 - done)) == steps[done:]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        ([*PAIRS, ("only", "two")], {}, r"a\.tsv:4: 2 column\(s\), not 3"),
+        ([("id", "a", "b", "label")], {}, r"a\.tsv:1: 4 column\(s\), not 2 or 3"),
+        ([("Paraphrase", "Text"), ("a", "b")], {}, "expected a header"),
+        (PAIRS, {"source": "a", "target": "b"}, "expected a header"),
+        (PAIRS, {"sequence_tokens": 6}, "no usable pair; 3 dropped for over 6"),
+        (PAIRS, {"styles": ("ann", "eve")}, "style 'eve'.* has: ann, bob"),
+        (PAIRS, {"vocab_size": 300}, "data.vocab_size=400"),
+    ],
+)
+def test_faults_are_named(data, tmp_path, rows, settings, message):
+    with pytest.raises(rcp.InputError, match=message):
+        data(table(tmp_path / "a.tsv", rows), **settings).split("train")
+
+
+def test_a_tokenised_folder_must_suit_the_run(data, tmp_path):
+    with pytest.raises(rcp.InputError, match="rows of 100 ids, not 48"):
+        data(tokenised(tmp_path / "long", [[5] * 100])).split("train")
+    with pytest.raises(rcp.InputError, match="ids from 400 to 400"):
+        data(tokenised(tmp_path / "other", [[400] * 48])).split("train")
+    with pytest.raises(rcp.InputError, match="has no split 'test'"):
+        data(tmp_path / "long", test=str(tmp_path / "long")).split("test")
+
+
+def test_examples_take_their_style_from_the_record_or_else_the_file(tmp_path):
+    (tmp_path / "eve.txt").write_text("one\n\n two \n")
+    (tmp_path / "joe.jsonl").write_text('{"text": "three"}\n')
+    table(tmp_path / "authors.tsv", PAIRS)
+    assert read_examples(str(tmp_path / "*"), ParaphrasePairs()) == {
+        "ann": [PAIRS[0][2], PAIRS[2][2]],
+        "bob": [PAIRS[1][2]],
+        "eve": ["one", "two"],
+        "joe": ["three"],
+    }
+
+
+def test_a_long_line_is_cut_between_sentences_and_nothing_is_lost(data):
+    tokenizer = data("demo://messages:valid").tokenizer
+    sentences = [f"Ann, send me the report by {day}." for day in ("Monday", "Friday", "Tuesday")]
+    limit = max(map(len, tokenizer.encode(sentences)))
+    assert cut_to_fit(" ".join(sentences), tokenizer, limit) == sentences
+    for text in ("the " * 500, "日本語" * 20):
+        pieces = cut_to_fit(text, tokenizer, 5)
+        assert max(map(len, tokenizer.encode(pieces))) <= 5
+        assert "".join(pieces).replace(" ", "") == text.replace(" ", "")
