@@ -119,12 +119,12 @@ def _same(row: Any) -> Any:
 
 
 def _is_json_lines(path: Path) -> bool:
-    """False for one array and for UTF-16, which `Records` reads."""
+    """False for one array, UTF-16 and lines that end in returns, which are left to `Records`."""
     if format_of(path) not in (".jsonl", ".ndjson", ".json"):
         return False
     with open_bytes(path) as stream:
-        head = stream.read(1024).removeprefix(codecs.BOM_UTF8)
-    return b"\0" not in head and not head.lstrip().startswith(b"[")
+        head = stream.read(1 << 14).removeprefix(codecs.BOM_UTF8).lstrip()
+    return not (head.startswith(b"[") or b"\0" in head[:8] or b"}\r{" in head)
 
 
 def _json_lines(path: Path, start: Bookmark) -> Iterator[_Unread]:

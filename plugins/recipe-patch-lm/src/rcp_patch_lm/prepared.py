@@ -88,6 +88,7 @@ class Prepared:
                 "documents": rows.documents,
                 "tokens": rows.tokens,
                 "tokens left over by packing": rows.tokens - len(rows) * settings.sequence_tokens,
+                "shards without a document": sum(not len(shard) for shard in rows.shards),
                 **sum((shard.counts for shard in shards), Counter()),
             },
         )
