@@ -21,7 +21,7 @@ class Nodes:
     node_rank: int = 0
     """This machine's number. Node 0 sets the run folder up."""
     address: str | None = None
-    """Node 0's `HOST` or `HOST:PORT`, by which the others reach it. The port is 29500 unless given."""
+    """Node 0's `HOST` or `HOST:PORT`, by which the others reach it. The usual port is 29500."""
 
     def __post_init__(self) -> None:
         require_range(self, "nodes", at_least=1)

@@ -74,7 +74,7 @@ class Alarm:
                 "That one was killed, or its node failed. Run the same command to go on."
             )
         self._report(message, status, f" in process {self._rank}")
-        self._leave(status)
+        return self._leave(status)
 
     def _report(self, message: str, status: int, who: str) -> None:
         folder, run = self._folder, self.run

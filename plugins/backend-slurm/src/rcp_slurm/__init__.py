@@ -1,0 +1,1 @@
+"""Running on SLURM: submitting, requeueing, and the `rcp slurm` commands."""

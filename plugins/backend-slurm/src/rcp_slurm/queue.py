@@ -1,0 +1,154 @@
+"""A run's job, through SLURM's own commands. None of them needs the accounting database."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import rcp
+
+OUTPUT = "slurm.log"
+_SCRIPT = "job.sbatch"
+_RECORD = "slurm.json"
+_ENDED = (
+    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
+    *("PREEMPTED", "TIMEOUT", "FORGOTTEN"),
+)
+# A controller serves everyone, and should not be asked every second for days.
+_LONGEST_PAUSE_SECONDS = 30
+
+
+def call(*command: str, cwd: Path | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+    except FileNotFoundError:
+        raise rcp.InputError(
+            f"there is no {command[0]} on this machine",
+            "Run this on the cluster's login node, or install SLURM's commands (apt-get install"
+            " slurm-client). With --dry-run, rcp prints the script instead.",
+        ) from None
+    if done.returncode:
+        raise rcp.RunError(f"{command[0]} failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    """SLURM's, or `FORGOTTEN` once it has dropped the job from memory."""
+    reason: str = ""
+    restarts: int = 0
+    exit_status: int = 0
+
+    @classmethod
+    def of(cls, job_id: str, submitted_in: Path | None = None) -> State:
+        try:
+            answer = call("scontrol", "show", "job", job_id)
+        except rcp.RunError as error:
+            if "Invalid job id" in error.cause:
+                return cls("FORGOTTEN")
+            raise
+        # A copied folder, or a number that SLURM has given out again, leads to another run's job.
+        if submitted_in and f"WorkDir={os.path.realpath(submitted_in)}\n" not in answer:
+            return cls("FORGOTTEN")
+        fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", answer)))
+        code, signal = map(int, fields["ExitCode"].split(":"))
+        reason = fields["Reason"].replace("None", "")
+        status = code or (128 + signal if signal else 0)
+        return cls(fields["JobState"], reason, int(fields["Restarts"]), status)
+
+    @property
+    def is_active(self) -> bool:
+        return self.name not in _ENDED
+
+
+@dataclass(frozen=True)
+class Submission:
+    folder: Path
+    id: str
+    output_start: int = 0
+    """Where this job's output begins, after that of earlier ones."""
+
+    @classmethod
+    def submit(cls, folder: Path, script: str) -> Submission:
+        (folder / _SCRIPT).write_bytes(os.fsencode(script))
+        with (folder / OUTPUT).open("ab") as output:
+            start = output.tell()
+        # From inside the folder, because `--output` gives `%` and `\` in a path a meaning.
+        try:
+            answer = call("sbatch", "--parsable", _SCRIPT, cwd=folder)
+        except rcp.RunError as error:
+            raise rcp.InputError(
+                error.cause, f"Check the [launch] settings against {folder / _SCRIPT}."
+            ) from None
+        job_id = answer.split()[-1].partition(";")[0]
+        (folder / _RECORD).write_text(json.dumps({"id": job_id, "output_start": start}) + "\n")
+        return cls(folder, job_id, start)
+
+    @classmethod
+    def find(cls, folder: Path) -> Submission | None:
+        record = _read(folder / _RECORD)
+        if not str(record.get("id")).isdecimal():
+            return None
+        return cls(folder, str(record["id"]), record.get("output_start", 0))
+
+    def result(self) -> dict[str, Any]:
+        return _read(self.folder / "result.json")
+
+    def state(self) -> State:
+        return State.of(self.id, self.folder)
+
+    def exit_status(self, state: State) -> int:
+        """0 while all is well, or if the run has ended well."""
+        if state.name == "FORGOTTEN":
+            return 0 if self.result().get("status") in ("finished", "stopped") else 1
+        return 0 if state.is_active or state.name == "COMPLETED" else state.exit_status or 1
+
+    def follow(self) -> int:
+        """Show the job's output until it has ended for good. Returns its exit status."""
+        position, pause, due = self.output_start, 1.0, 0.0
+        shown: State | None = None
+        while True:
+            state = shown
+            if time.monotonic() >= due:
+                with contextlib.suppress(rcp.RunError):  # The controller may be restarting.
+                    state = self.state()
+                pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
+                due = time.monotonic() + pause
+            with contextlib.suppress(FileNotFoundError), (self.folder / OUTPUT).open("rb") as file:
+                file.seek(position)
+                sys.stderr.write(file.read().decode(errors="replace"))
+                position = file.tell()
+            if state and state.name != (shown and shown.name) and state.name != "COMPLETING":
+                print(self.describe(state), file=sys.stderr, flush=True)
+            if (shown := state) and not shown.is_active:
+                return self.exit_status(shown)
+            time.sleep(0.25)
+
+    def describe(self, state: State) -> str:
+        if state.name == "FORGOTTEN":
+            return f"Job {self.id}: no longer known to SLURM"
+        notes = [
+            state.reason if state.name == "PENDING" else "",
+            f"exit status {state.exit_status}" if state.name == "FAILED" else "",
+            f"requeued {state.restarts} time(s)" if state.restarts else "",
+        ]
+        return ", ".join(filter(None, [f"Job {self.id}: {state.name.lower()}", *notes]))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
