@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -42,6 +43,13 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip(f"no reference data in {folder}; set RCP_SHARED")
     return folder.resolve()
+
+
+@pytest.fixture(autouse=True)
+def _ordinary_floats():
+    """A run on the CPU flushes denormal numbers from then on, which hypothesis refuses."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_flush_denormal(False)
 
 
 @pytest.fixture
