@@ -102,7 +102,7 @@ def test_awkward_values_get_distinct_plain_folders_and_reach_the_recipe_intact(c
     trials = trials_of(write(HEAD + axes, "sub/grid.toml"))
     assert len(trials) == 10
     assert all(Path(name).name == name and len(name) < 100 and " " not in name for name in trials)
-    frozen = [tomllib.loads(Path(t.command([])[4]).read_text("utf-8")) for t in trials.values()]
+    frozen = [tomllib.loads(Path(t.command(None)[4]).read_text("utf-8")) for t in trials.values()]
     assert [recipe["optimizer"]["lr"] for recipe in frozen[:2]] == [0.1, 0.2]
     anchored = [str(Path.cwd() / "a/b"), str(Path.cwd() / "c/b")]
     assert [recipe["description"] for recipe in frozen[::2]] == anchored + texts[2:]

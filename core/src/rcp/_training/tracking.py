@@ -13,6 +13,7 @@ from rcp._recipe.resolved import Recipe
 from rcp._run.disk import to_json
 from rcp._run.folder import RunFolder
 from rcp._run.metrics import Metrics
+from rcp._secrets import redacted
 
 _PATIENCE_SECONDS = 60
 
@@ -73,7 +74,7 @@ class _TrackedMetrics(Metrics):
             self._tracker.call(
                 "track",
                 folder=self._folder.path,
-                settings=self._recipe.document(),
+                settings=json.loads(redacted(to_json(self._recipe.document()))),
                 step=step,
                 rows=self._rows(),
             )

@@ -20,7 +20,7 @@ from rcp_workbench.comparison import Comparison
 from rcp_workbench.runs import Run, is_run
 from rcp_workbench.sweep.file import Sweep, read_sweep, suggest
 from rcp_workbench.sweep.local import run_here
-from rcp_workbench.sweep.slurm import active_jobs, submit
+from rcp_workbench.sweep.slurm import active_jobs, fits_an_array, submit, wait_for
 from rcp_workbench.sweep.trials import Trial, expand
 
 
@@ -45,8 +45,7 @@ from rcp_workbench.sweep.trials import Trial, expand
     help="Trials at once, sharing the GPUs and cores. Default: 1, or no limit with --slurm.",
 )
 @click.option("-n", "--processes", type=click.IntRange(1), metavar="N", help="For each trial.")
-@click.option("--slurm", is_flag=True, help="Submit the trials as a job array.")
-@click.option("--sbatch", metavar="OPTION", multiple=True, help="Such as --sbatch=--gpus=1.")
+@click.option("--slurm", is_flag=True, help="Submit a job array: --set launch.use=slurm.")
 @click.option("--dry-run", is_flag=True, help="List the trials and their states, and run nothing.")
 def sweep(
     source: str,
@@ -59,7 +58,6 @@ def sweep(
     jobs: int | None,
     processes: int | None,
     slurm: bool,
-    sbatch: tuple[str, ...],
     dry_run: bool,
 ) -> None:
     """Run a grid of settings over seeds, here or on SLURM.
@@ -67,8 +65,6 @@ def sweep(
     SWEEP is a sweep file, a bundled sweep, or a recipe with --grid or --seeds. The same command
     does only the unfinished trials, and resumes any that was interrupted.
     """
-    if sbatch and not slurm:
-        raise rcp.InputError("--sbatch has no effect without --slurm", "Add --slurm.")
     plan = read_sweep(source)
     plan = replace(plan, profile=profile or plan.profile)
     axes = dict(_axis(text) for text in [*grid, *([] if seeds is None else [f"seed={seeds}"])])
@@ -77,7 +73,7 @@ def sweep(
     out = out or Path("runs", "-".join(filter(None, [plan.name, plan.profile, "sweep"])))
     if is_run(out) or out.is_file():
         raise rcp.InputError(f"{out} is a file or a single run", "Choose another --out.")
-    settings = dict(map(_assignment, fixed))
+    settings = dict(map(_assignment, [*fixed, *["launch.use=slurm"] * slurm]))
     # A fixed key of the grid is an axis with one value, so that its trials keep their names.
     for key in settings.keys() & {*axes, *(key for case in plan.cases for key in case.grid)}:
         values = _axis(f"{key}={settings[key]}")[1]
@@ -92,14 +88,18 @@ def sweep(
             trial.recipe.check_inputs()
     if dry_run:
         return
-    status, options = 0, ["-n", str(processes)] if processes else []
+    status = 0
     if left:
-        _check_place(plan, left, slurm)
-        if slurm:
-            submit(left, jobs, options, sbatch)
-            terminal.say("Run the same command later: it submits what is left, or shows scores.")
-            return
-        status = run_here(left, jobs or 1, options)
+        _check_place(plan, left[0])
+        if all(map(fits_an_array, left)):
+            submit(left, jobs, processes)
+            if not left[0].launch["wait"]:
+                terminal.say("The same command will submit what is left, or show the scores.")
+                return
+            wait_for(out)
+            status = int(any(trial.state != "finished" for trial in left))
+        else:
+            status = run_here(left, jobs or 1, processes)
     _conclude(trials, out, show_scores=status < 128)
     sys.exit(status)
 
@@ -132,21 +132,14 @@ def _selected(trials: list[Trial], only: Sequence[str], plan: Sweep) -> list[Tri
     return [trial for trial in trials if trial in kept]
 
 
-def _check_place(plan: Sweep, trials: Sequence[Trial], slurm: bool) -> None:
-    recipe = trials[0].recipe
-    submits_itself = recipe.settings["launch"]["use"] == "slurm"
-    if slurm and submits_itself:
-        raise rcp.InputError(
-            "the recipe's [launch] table submits a job, and so would --slurm",
-            "Drop --slurm for one job a trial, or add --set launch.use=auto for an array.",
-        )
-    is_elsewhere = slurm or submits_itself
+def _check_place(plan: Sweep, trial: Trial) -> None:
+    recipe, is_elsewhere = trial.recipe, trial.launch["use"] == "slurm"
     if not (plan.profile or is_elsewhere or len(recipe.profiles) == 1 or rcp.visible_gpus()):
         raise rcp.InputError(
             "there is no GPU, and a sweep does not choose a smaller size by itself",
             f"Choose one with --profile: {', '.join(recipe.profiles)}.",
         )
-    if active := active_jobs(trials[0].out):
+    if active := active_jobs(trial.out):
         raise rcp.InputError(
             f"this sweep is still queued or running, as job {', '.join(active)}",
             f"Wait for it, or stop it with `scancel {' '.join(active)}`.",

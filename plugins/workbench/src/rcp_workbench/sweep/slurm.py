@@ -1,12 +1,16 @@
-"""Submitting trials as SLURM job arrays, one node for each trial."""
+"""Submitting trials as SLURM job arrays, by the settings of the `slurm` launcher."""
 
 from __future__ import annotations
 
+import math
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import rcp
 from rcp_workbench import terminal
@@ -15,19 +19,18 @@ from rcp_workbench.sweep.trials import Trial
 
 # SLURM's default MaxArraySize allows indices up to 1000.
 _LARGEST_ARRAY = 1000
+_LONGEST_PAUSE_SECONDS = 30
 _SCRIPT = """\
 #!/bin/bash
-#SBATCH --nodes=1
-#SBATCH --ntasks=1
-#SBATCH --requeue
-#SBATCH --open-mode=append
-#SBATCH --signal=B:USR1@300
+set -e
+{setup}
+set +e
 
 case $SLURM_ARRAY_TASK_ID in
 {trials}
 esac
 
-# Near the time limit the trial saves and exits with 138 (128 + SIGUSR1), and is queued again.
+# Near the time limit the trial saves and exits with 138, which is 128 + SIGUSR1.
 "$@" &
 trial=$!
 trap 'kill -USR1 $trial' USR1
@@ -36,50 +39,79 @@ trap 'kill -TERM $trial' TERM
 while kill -0 $trial 2>/dev/null; do wait $trial; done
 wait $trial
 status=$?
-if [ $status = 138 ]; then
+if [ $status = 138 ] && {requeue}; then
   scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"
 fi
 exit $status
 """
 
 
-def submit(
-    trials: Sequence[Trial], jobs: int | None, options: Sequence[str], sbatch: Sequence[str]
-) -> None:
+def fits_an_array(trial: Trial) -> bool:
+    """A trial on several nodes is left to the launcher, which submits a job of its own."""
+    return trial.launch["use"] == "slurm" and trial.launch["nodes"] == 1
+
+
+def submit(trials: Sequence[Trial], jobs: int | None, processes: int | None) -> None:
     """Trials that start from another's weights get an array of their own, which waits for it."""
     if not shutil.which("sbatch"):
-        raise rcp.InputError("sbatch is not on PATH", "Run this on the cluster, or drop --slurm.")
-    out = trials[0].out.absolute()
-    logs = str(out / "slurm").replace("%", "%%")
+        raise rcp.InputError("sbatch is not on PATH", "Run this on the cluster's login node.")
+    folder = trials[0].out.absolute() / "slurm"
     elements: dict[Trial | None, str] = {}
     submitted: list[str] = []
     for array in _arrays(trials):
-        script = out / "slurm" / f"array-{len(submitted) + 1}.sh"
-        write_text(script, script_of(array, options))
-        arguments = [
-            f"--job-name={out.name}",
-            f"--output={logs}/%A_%a.log",
-            *sbatch,
+        launch = array[0].launch
+        count = processes or launch["gpus"] or 1
+        script = folder / f"array-{len(submitted) + 1}.sh"
+        write_text(script, _script(array, count))
+        options = [
+            f"--job-name=rcp-{folder.parent.name}",
             f"--array=0-{len(array) - 1}{f'%{jobs}' if jobs else ''}",
+            f"--output={str(folder).replace('%', '%%')}/%A_%a.log",
+            *sbatch_options(launch, count),
         ]
         if awaited := elements.get(array[0].origin):
-            arguments += [f"--dependency=afterok:{awaited}", "--kill-on-invalid-dep=yes"]
-        done = _call("sbatch", "--parsable", *arguments, str(script))
+            options += [f"--dependency=afterok:{awaited}", "--kill-on-invalid-dep=yes"]
+        done = _call("sbatch", "--parsable", *options, str(script))
         if done.returncode or not done.stdout.strip():
             raise rcp.InputError(
-                f"sbatch submitted nothing for {script}: {done.stderr.strip()}",
-                "Give what your cluster needs, such as --sbatch=--partition=gpu.",
+                f"sbatch refused {shlex.join(options)}: {done.stderr.strip()}",
+                "Correct the [launch] settings, such as with --set launch.partition=NAME.",
             )
-        job = done.stdout.strip().splitlines()[-1].partition(";")[0]
-        submitted.append(job)
-        write_text(out / "slurm" / "jobs", "\n".join(submitted) + "\n")
+        submitted.append(job := done.stdout.split()[-1].partition(";")[0])
+        write_text(folder / "jobs", "\n".join(submitted) + "\n")
         elements |= {trial: f"{job}_{index}" for index, trial in enumerate(array)}
-        terminal.say(f"Submitted {len(array)} trial(s) as job array {job}.")
+        terminal.say(f"Submitted {len(array)} trial(s) as job array {job}; output in {folder}.")
 
 
-def script_of(array: Sequence[Trial], options: Sequence[str]) -> str:
-    lines = (f"  {n}) set -- {shlex.join(t.command(options))} ;;" for n, t in enumerate(array))
-    return _SCRIPT.format(trials="\n".join(lines))
+def sbatch_options(launch: Mapping[str, Any], processes: int) -> list[str]:
+    """What the `slurm` launcher's table asks for, as one task that starts the processes itself."""
+    limit, cores, gpus = launch.get("time"), launch.get("cpus_per_task", 1), launch["gpus"]
+    named = {
+        "nodes": 1,
+        "ntasks": 1,
+        "partition": launch.get("partition"),
+        "account": launch.get("account"),
+        "gres": gpus and ":".join(filter(None, ("gpu", launch.get("gpu_type"), str(gpus)))),
+        "cpus-per-task": cores * processes,
+        "mem": launch.get("memory"),
+        "time": math.ceil(limit / 60) if isinstance(limit, int | float) else limit,
+        "signal": f"B:USR1@{math.ceil(launch['warning_seconds'])}",
+        "open-mode": "append",
+    }
+    options = [f"--{name}={value}" for name, value in named.items() if value]
+    options.append("--requeue" if launch["requeue"] else "--no-requeue")
+    for directive in launch["directives"]:
+        name, gap, value = re.split(r"([= ]|$)", directive, maxsplit=1)
+        value = value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
+        options += [name, value] if gap == " " else [name + gap + value]
+    return options
+
+
+def wait_for(out: Path) -> None:
+    terminal.say("Waiting for the trials. Ctrl-C leaves them running.")
+    pause = 1.0
+    while active_jobs(out):
+        time.sleep(pause := min(1.1 * pause, _LONGEST_PAUSE_SECONDS))
 
 
 def active_jobs(out: Path) -> list[str]:
@@ -99,14 +131,26 @@ def active_jobs(out: Path) -> list[str]:
 
 def _arrays(trials: Sequence[Trial]) -> list[list[Trial]]:
     """An origin comes before what starts from it, so its array is submitted first."""
-    by_origin: dict[Trial | None, list[Trial]] = {}
+    alike: dict[tuple[Trial | None, str], list[Trial]] = {}
     for trial in trials:
-        by_origin.setdefault(trial.origin if trial.origin in trials else None, []).append(trial)
+        awaited = trial.origin if trial.origin in trials else None
+        alike.setdefault((awaited, repr(trial.launch)), []).append(trial)
     return [
         group[start : start + _LARGEST_ARRAY]
-        for group in by_origin.values()
+        for group in alike.values()
         for start in range(0, len(group), _LARGEST_ARRAY)
     ]
+
+
+def _script(array: Sequence[Trial], processes: int) -> str:
+    launch = array[0].launch
+    commands = (shlex.join(trial.command(processes, {"use": "auto"})) for trial in array)
+    threads = f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{launch.get('cpus_per_task', 1)}}}"
+    return _SCRIPT.format(
+        setup="\n".join([*launch["setup"], threads]),
+        trials="\n".join(f"  {n}) set -- {command} ;;" for n, command in enumerate(commands)),
+        requeue=str(launch["requeue"]).lower(),
+    )
 
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:

@@ -48,12 +48,20 @@ class Trial:
         is_same = run.settings == experiment(self.recipe.settings)
         return "changed" if run.status == "finished" and not is_same else run.status
 
-    def command(self, options: Sequence[str]) -> list[str]:
+    @property
+    def launch(self) -> Mapping[str, Any]:
+        return self.recipe.settings["launch"]
+
+    def command(self, processes: int | None, launch: Mapping[str, Any] | None = None) -> list[str]:
         """Its `rcp run`, on a copy of its recipe: later edits cannot reach a queued trial."""
         file = self.out.absolute() / ".trials" / f"{self.name}.toml"
-        write_text(file, tomli_w.dumps(self.recipe.settings))
-        folder = os.path.abspath(self.folder)
-        return [sys.executable, "-m", "rcp", "run", str(file), "--out", folder, *options]
+        write_text(file, tomli_w.dumps({**self.recipe.settings, "launch": launch or self.launch}))
+        options = [
+            "--out",
+            os.path.abspath(self.folder),
+            *([f"-n{processes}"] if processes else []),
+        ]
+        return [sys.executable, "-m", "rcp", "run", str(file), *options]
 
 
 def expand(
