@@ -1,4 +1,4 @@
-"""Time the paper's 99M-parameter E2D2, with its 151,936-row vocabulary, on CNN/DailyMail lengths.
+"""Time E2D2, with the paper's 151,936-row vocabulary, on CNN/DailyMail lengths.
 
 `update` compares one update with the original's dense computation, on the same weights, text and
 noise. `sample` compares decoding many articles at once with decoding them one by one. Weights and
@@ -12,6 +12,7 @@ import json
 import sys
 import tempfile
 import time
+import tomllib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,13 @@ def build(kernels: str, options: argparse.Namespace) -> Any:
     from rcp_torch.ops import Ops
 
     device, context = choose_device("auto"), rcp.Context(1, Path(), print)
-    ops = Auto().build_ops(device.type, options.precision, None, context) if kernels else Ops()
+    ops = Ops()
+    if kernels == "auto":
+        ops = Auto().build_ops(device.type, options.precision, None, context)
     torch.manual_seed(1)
-    settings = E2d2(encoder_layers=options.layers[0], decoder_layers=options.layers[1])
+    recipe = tomllib.loads((Path(__file__).parents[1] / "recipes/e2d2_cnn.toml").read_text())
+    sizes = {"paper": recipe, **recipe["profiles"]}[options.sizes]["model"]
+    settings = E2d2(**{key: value for key, value in sizes.items() if key != "use"})
     data = argparse.Namespace(vocab_size=VOCABULARY)
     return settings.build_model(data, ops, context, fresh=True).to(device)
 
@@ -103,7 +108,7 @@ def dense_loss(model: Any, batch: Any) -> Any:
     return ((entropies * masked).sum(1) / (real & ~prompt).sum(1)).sum()
 
 
-def updates(dense: bool, kernels: str, options: argparse.Namespace, record: Path) -> float:
+def updates(dense: bool, options: argparse.Namespace, record: Path) -> float:
     """Target tokens per second, with clipping, AdamW and the moving average. Records the losses."""
     import numpy as np
     import torch
@@ -112,7 +117,7 @@ def updates(dense: bool, kernels: str, options: argparse.Namespace, record: Path
     from rcp_block_diffusion.loss import Denoising
     from rcp_torch.ema import MovingAverage
 
-    model, rows = build(kernels, options), options.rows
+    model, rows = build("plain" if dense else options.kernels, options), options.rows
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.98), fused=True)
     average = MovingAverage(dict(model.named_parameters()), 0.9999)
     ids, lengths = padded(articles(rows, TARGETS), EOS)
@@ -142,7 +147,7 @@ def sampling(count: int, at_once: int, options: argparse.Namespace, record: Path
     from rcp_block_diffusion.generation import BlockSampler
     from rcp_block_diffusion.sampler import Sampler
 
-    model, prompts = build("auto", options).eval(), articles(count)
+    model, prompts = build(options.kernels, options).eval(), articles(count)
 
     def decode(prompts: list[list[int]], tokens: int) -> list[list[int]]:
         settings = BlockSampler(tokens, fp32=options.precision == "fp32")
@@ -170,15 +175,11 @@ def measure(contenders: dict[str, Any], options: argparse.Namespace) -> tuple[li
 
 
 def compare_updates(options: argparse.Namespace) -> list[bool]:
-    contenders = {
-        "dense": (updates, True, ""),
-        "rcp, plain ops": (updates, False, ""),
-        "rcp": (updates, False, "auto"),
-    }
-    (peer, _, ours), figures = measure(contenders, options)
+    contenders = {"dense": (updates, True), "rcp": (updates, False)}
+    (peer, ours), figures = measure(contenders, options)
     for name, found in zip(contenders, figures, strict=True):
-        print(f"{name:<16}loss and gradient norm of each update:", *(f"{x:.4f}" for x in found))
-    gap = max(abs(a / b - 1) for a, b in zip(figures[0][::2], figures[2][::2], strict=True))
+        print(f"{name:<8}loss and gradient norm of each update:", *(f"{x:.4f}" for x in found))
+    gap = max(abs(a / b - 1) for a, b in zip(figures[0][::2], figures[1][::2], strict=True))
     return [
         harness.target("speed", ours.tokens_per_second / peer.tokens_per_second, 3),
         harness.target("peak memory", ours.peak_bytes / peer.peak_bytes, at_most=1 / 3),
@@ -194,7 +195,7 @@ def compare_sampling(options: argparse.Namespace) -> list[bool]:
     (peer, ours), (alone, together) = measure(contenders, options)
     same = sum(first == second for first, second in zip(alone, together, strict=False))
     print(
-        f"{same} of {len(alone)} texts are the same; {len(set().union(*alone))} distinct ids in them"
+        f"{same} of {len(alone)} texts are the same, with {len(set().union(*alone))} distinct ids"
     )
     return [
         harness.target("speed", ours.tokens_per_second / peer.tokens_per_second, 3),
@@ -206,7 +207,10 @@ def main() -> int:
     parser = harness.options(__doc__, steps=2)
     parser.set_defaults(warmup=1, rounds=1)
     parser.add_argument("what", choices=("update", "sample"))
-    parser.add_argument("--layers", type=int, nargs=2, default=(20, 8), help="encoder and decoder")
+    parser.add_argument(
+        "--sizes", choices=("paper", "laptop"), default="paper", help="of the layers"
+    )
+    parser.add_argument("--kernels", choices=("auto", "plain"), default="auto", help="rcp's ops")
     parser.add_argument("--rows", type=int, default=3, help="articles in an update")
     parser.add_argument("--articles", type=int, default=32, help="articles decoded at once")
     parser.add_argument("--singles", type=int, default=32, help="how many are also decoded alone")

@@ -21,7 +21,8 @@ Rows = list[list[int]]
 _LAST_TIME = 1e-5
 # Dropping finished rows copies the caches, so it waits until this share of them has finished.
 _IDLE_SHARE = 0.2
-_LOGITS_AT_ONCE = {"cpu": 1 << 25, "cuda": 1 << 28}
+# On a CPU, anything over 32 MB comes as fresh pages from the system each time.
+_LOGITS_AT_ONCE = {"cpu": 8_000_000, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)
@@ -166,12 +167,19 @@ class Sampler:
     def _choose(self, logits: Tensor, uniform: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         p = logits.softmax(-1)
         if uniform is None:
-            chances, tokens = p.max(-1)
+            tokens = _argmax(p)
         else:
             totals = (logits / self.settings.temperature).softmax(-1).double().cumsum(-1)
-            drawn = torch.searchsorted(totals, uniform[..., None] * totals[..., -1:], right=True)
-            tokens, chances = drawn[..., 0], p.gather(2, drawn)[..., 0]
+            tokens = torch.searchsorted(totals, uniform[..., None] * totals[..., -1:], right=True)
+        tokens, chances = tokens[..., 0], p.gather(2, tokens)[..., 0]
         if self.settings.ranking == "confidence":
             return tokens, chances, chances
         best, second = p.topk(2).values.unbind(-1)
         return tokens, chances, best - second
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """`[rows, slots, 1]`. A CPU vectorises `amax` but not `argmax`, so find the best run first."""
+    runs = x.unflatten(2, (-1, math.gcd(x.shape[2], 128)))
+    run = runs.amax(3).argmax(2, keepdim=True)
+    return run * runs.shape[3] + runs.take_along_dim(run[..., None], 2).argmax(3)
