@@ -17,7 +17,7 @@ from rcp_text.cache import digest
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, open_bytes
 from rcp_text.locations import format_of
-from rcp_text.records import BadRecords, Records, field_text, parse_json
+from rcp_text.records import BadRecords, Records, Row, field_text, parse_json
 
 _BLOCK = 1 << 20
 
@@ -93,6 +93,7 @@ class Shard:
         origin = self.records.origin
         if isinstance(origin, Path) and _is_json_lines(origin):
             return _json_lines(origin, start)
+        rows: Iterator[Row]
         if self.stream is None:
             rows = islice(self.records.rows(fields[:1], bad=bad), start.number, None)
         else:
@@ -102,7 +103,7 @@ class Shard:
             for number, (place, row) in enumerate(rows, start.number)
         )
 
-    def _from_hub(self, done: int) -> Iterator[tuple[str, Any]]:
+    def _from_hub(self, done: int) -> Iterator[Row]:
         try:
             for number, row in enumerate(self.stream.skip(done), done + 1):
                 yield f"{self}, record {number}", row

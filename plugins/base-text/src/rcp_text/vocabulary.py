@@ -72,7 +72,7 @@ class Vocabulary(Tokenizer):
         tokens = list(specials.values())
         try:
             inside = replace(context, assets=aside)
-            learnt_bpe(lambda: _sample(shards), key, vocab_size, tokens, inside)
+            learnt_bpe(lambda: sampled(shards), key, vocab_size, tokens, inside)
             inner = tokenizers.Tokenizer.from_file(str(aside / FILE))
             inner.post_processor = tokenizers.processors.TemplateProcessing(
                 *template, special_tokens=[(token, number) for number, token in enumerate(tokens)]
@@ -112,7 +112,8 @@ class Vocabulary(Tokenizer):
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
 
-def _sample(shards: Sequence[Callable[[], Iterable[str]]]) -> Iterator[str]:
+def sampled(shards: Sequence[Callable[[], Iterable[str]]]) -> Iterator[str]:
+    """Enough texts to learn a vocabulary from, taken evenly from the start of each shard."""
     left = _SAMPLE_CHARACTERS
     for number, texts in enumerate(shards):
         floor = left - left // (len(shards) - number)

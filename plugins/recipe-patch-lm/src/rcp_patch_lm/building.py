@@ -69,23 +69,34 @@ def pretrained_model(
 ) -> Any:
     name = settings.pretrained
     config = kept_config(name, context, settings.remote_code)
-    options = {"dtype": torch.float32, "trust_remote_code": settings.remote_code}
+
     if changes := _changes(settings, _fields(type(config))):
         with _explained():
             config = type(config).from_dict(config.to_dict() | changes)
     if fresh and not settings.random_weights:
         _require_own_tokenizer(settings, data)
-        with fetching(name, "the weights"):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                name, config=config, output_loading_info=True, **options
-            )
+        model, report = loaded(name, config, settings.remote_code)
         if missing := sorted(report["missing_keys"]):
             context.log(f"{name} lacks {len(missing)} tensors, which are new: {missing[0]}, ...")
     else:
         with fetching(name, "a causal model from the configuration"):
-            model = transformers.AutoModelForCausalLM.from_config(config, **options)
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=settings.remote_code
+            )
     with _explained():
         return _finish(model, data, ops)
+
+
+def loaded(name: str, config: Any, remote_code: bool) -> Any:
+    """The model and the library's report on its tensors. Pickles are read with `weights_only`."""
+    with fetching(name, "the weights"):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=remote_code,
+        )
 
 
 def longest_row(config: Any) -> int | None:

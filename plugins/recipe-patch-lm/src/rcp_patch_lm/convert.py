@@ -11,7 +11,7 @@ import transformers
 import rcp
 from rcp_patch_lm import model as patched
 from rcp_patch_lm.batch import Batch
-from rcp_patch_lm.building import longest_row
+from rcp_patch_lm.building import loaded, longest_row
 from rcp_patch_lm.data import PackedData
 from rcp_text.pretrained import fetching, kept_config
 from rcp_text.vocabulary import Vocabulary
@@ -20,20 +20,18 @@ from rcp_torch.tensor_files import distinct_state
 
 _PAPER_POSITIONS, _PAPER_ROWS = 2048, 1024
 _TOLERANCE = 1e-4
+_IN_FOLDER = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def import_checkpoint(path: Path, context: rcp.Context) -> rcp.Imported:
-    folder = (path if path.is_dir() else path.parent).resolve()
+    folder = (path.parent if path.name in _IN_FOLDER else path).resolve()
     if not (folder / "config.json").is_file():
         raise rcp.InputError(
-            f"{folder} has no config.json", "Give the folder that the original's Trainer saved."
+            f"{folder} is not a folder with a config.json",
+            "Give the folder that the original's Trainer saved.",
         )
     config = kept_config(str(folder), context)
-    with fetching(str(folder), "the weights"):
-        # Its pickles are read with `weights_only`. It also maps older names to today's.
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+    model, report = loaded(str(folder), config, remote_code=False)
     for fault, key in (("lack", "missing_keys"), ("also have", "unexpected_keys")):
         if report[key]:
             raise rcp.InputError(

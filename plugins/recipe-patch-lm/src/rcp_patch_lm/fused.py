@@ -38,7 +38,7 @@ def fuse(decoder: Any, ops: Ops) -> None:
     for module in (decoder, *decoder.layers):
         module.ops = ops
     for layer in decoder.layers:
-        layer.__class__ = _fused_class(type(layer))
+        layer.__class__ = _fused_class(layer.__class__)
 
 
 def decode(decoder: Any, embedded: Tensor, packing: Packing) -> Tensor:
