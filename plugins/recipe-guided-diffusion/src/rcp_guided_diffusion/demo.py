@@ -13,37 +13,38 @@ NAMES = ("Ann", "Ben", "Carla", "Dev", "Emma", "Farid", "Gus", "Hana", "Ivan", "
 THINGS = ("report", "budget", "contract", "invoice", "agenda", "draft", "schedule", "summary")
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 
-# The plain wording, then the casual and the formal one.
+# The plain wording, then the casual and the formal one. Those two have their words in the same
+# places, which a model this small needs.
 MESSAGES = (
     (
         "{name}, send me the {thing} by {day}.",
-        "hey {name}, shoot me the {thing} by {day}, ok?",
-        "Dear {name}, kindly forward the {thing} by {day}.",
+        "hey {name}, shoot me that {thing} by {day}!",
+        "Dear {name}, kindly forward the {thing} before {day}.",
     ),
     (
-        "{name}, thanks for the {thing} on {day}.",
-        "yo {name}, thx a ton for {day}'s {thing}!",
+        "Thanks for the {thing} on {day}, {name}.",
+        "yo {name}, thx a ton for that {thing} from {day}!",
         "Dear {name}, I am grateful for the {thing} of {day}.",
     ),
     (
         "The {thing} is late, {name}. It comes on {day}.",
-        "oops {name}, no {thing} till {day}, my bad",
-        "{name}, I regret that the {thing} is delayed until {day}.",
+        "oops, that {thing} is stuck till {day}, {name}!",
+        "Regrettably, the {thing} is delayed until {day}, {name}.",
     ),
     (
         "{name}, can we talk about the {thing} on {day}?",
-        "{name}, wanna chat {day} about that {thing}?",
+        "wanna go over that {thing} this {day}, {name}?",
         "Might we discuss the {thing} on {day}, {name}?",
     ),
     (
-        "{name} read the {thing} on {day} and liked it.",
-        "{name} saw the {thing} {day} and totally loved it!",
-        "On {day}, {name} reviewed and approved the {thing}.",
+        "On {day} {name} read the {thing} and liked it.",
+        "woo, {name} totally dug that {thing} last {day}!",
+        "Happily, {name} has approved the {thing} on {day}.",
     ),
     (
-        "{name} has to fix the {thing} before {day}.",
-        "ugh, {name} gotta redo that {thing} by {day}",
-        "The {thing} must be revised by {name} prior to {day}.",
+        "The {thing} needs a fix from {name} before {day}.",
+        "ugh, {name} gotta redo that {thing} by {day}!",
+        "However, {name} must revise the {thing} before {day}.",
     ),
 )
 
