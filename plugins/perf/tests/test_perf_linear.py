@@ -11,6 +11,7 @@ from torch import nn
 
 from rcp_perf.cpp.product import multiply
 from rcp_torch.linear import route_linears
+from rcp_torch.packing import Packing
 
 # Rows, depth and columns on either side of a tile, a block of rows, a block of words and a slab.
 SIZES = [(1, 1, 1), (5, 33, 17), (6, 32, 64), (97, 513, 65), (200, 1025, 3), (7, 31, 2100)]
@@ -84,3 +85,21 @@ def test_routed_layers_keep_their_weights_and_use_the_kernel(cpp):
         torch.testing.assert_close(routed(x), plain(x))
     assert len(kernels) == 2
     torch.testing.assert_close(routed.state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+def test_linear_and_attention_compile_as_one_graph_under_autocast(cpp):
+    packing = Packing.of([9, 20, 4])
+
+    def layer(x, weight, bias):
+        qkv = cpp.linear(x, weight, bias).unflatten(1, (3, 2, -1)).unbind(1)
+        return cpp.attention(*qkv, packing, packing, True, 0.2)
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(33, 8), (48, 8), (48,)]]
+    results = []
+    for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16):
+            out = run(*inputs)
+        results.append([out, *torch.autograd.grad(out.square().sum(), inputs)])
+    torch.testing.assert_close(*results)

@@ -2,16 +2,18 @@
 
 import importlib.metadata
 import os
+import platform
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import rcp
 from rcp_perf import tables
-from rcp_perf.cpp import build
+from rcp_perf.cpp import build, product
 from rcp_perf.kernels import Cpp, Triton
 from rcp_perf.selection import verdicts
 from rcp_perf.selection.trials import Trial, WrongResultError
@@ -36,6 +38,7 @@ def new_machine(monkeypatch, tmp_path):
     """An empty cache, and no library loaded."""
 
     def forget():
+        product.is_faster.cache_clear()
         build.library.cache_clear()
         build.library_file.cache_clear()
 
@@ -134,6 +137,19 @@ def test_processes_that_start_together_compile_once(tmp_path, monkeypatch):
     processes = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert calls.read_text().count("-shared") == 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's instruction sets")
+@pytest.mark.parametrize("missing", ["avx512bf16", "avx512f", "avx"])
+def test_the_kernels_are_right_on_older_processors(monkeypatch, missing):
+    monkeypatch.setenv("CXX", f"g++ -mno-{missing}")
+    files = [
+        Path(__file__).with_name(f"test_perf_{n}.py") for n in ("kernels", "attention", "linear")
+    ]
+    command = [sys.executable, "-m", "pytest", "-q", *files, "-m", "not slow", "-k", "not triton"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

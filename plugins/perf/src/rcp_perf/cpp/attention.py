@@ -23,7 +23,7 @@ def attention(
     causal: bool = False,
     rate: float = 0.0,
 ) -> Tensor:
-    if not _suits(query, key, value, queries, keys, rate):
+    if not _suits(query, key, value, queries, keys):
         return PLAIN.attention(query, key, value, queries, keys, causal, rate)
     return _apply(query, key, value, queries, keys, None, causal, rate)
 
@@ -32,16 +32,14 @@ def span_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, spans: Tensor
 ) -> Tensor:
     fits = spans.dim() == 3 and spans.shape[::2] == (queries.tokens, 2) and spans.shape[1] > 0
-    if not (fits and _suits(query, key, value, queries, keys, 0.0)):
+    if not (fits and _suits(query, key, value, queries, keys)):
         return PLAIN.span_attention(query, key, value, queries, keys, spans)
     return _apply(query, key, value, queries, keys, spans.to(torch.int32).contiguous(), False, 0.0)
 
 
-def _suits(
-    query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing, rate: float
-) -> bool:
+def _suits(query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing) -> bool:
     return (
-        suits("cpp", key, query, value, rate=rate)
+        suits("cpp", key, query, value, always=True)
         and product_dtype(query) != torch.float16
         and query.dim() == key.dim() == 3
         and query.shape[0] == queries.tokens
