@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from rcp import _plugins
 from rcp._console import duration, figures
 from rcp._run.folder import RunFolder
 
@@ -35,6 +36,8 @@ def summarize(result: Mapping[str, Any], folder: RunFolder) -> list[str]:
     if result["generates"]:
         lines.append(f"  rcp generate {name} < input.txt")
     lines.append(f"  rcp eval {name} --split valid")
+    if any(entry.name == "report" for entry in _plugins.of_kind("command")):
+        lines.append(f"  rcp report {name}")
     return lines
 
 

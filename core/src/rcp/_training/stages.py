@@ -73,7 +73,8 @@ class Run:
             state.budget_seconds = stage.train.budget_seconds
 
             stopped_by = None
-            if not limits.end_reason(stage.train, state) and not self._is_past_stop(state):
+            trains = not limits.end_reason(stage.train, state) and not self._is_past_stop(state)
+            if trains:
                 loop = Loop(
                     task, splits, state, peak_lr, self.folder, self.console, signal, *marked_steps
                 )
@@ -83,12 +84,8 @@ class Run:
             if stopped_by:
                 return {"status": "interrupted", "signal": stopped_by, **result}
             if reason and stage is self.recipe.stages[-1]:
-                return {
-                    "status": "finished",
-                    "reason": reason,
-                    **result,
-                    **self._score(task, state),
-                }
+                scores = self._score(task, state, just_validated=trains)
+                return {"status": "finished", "reason": reason, **result, **scores}
             if self._is_past_stop(state):
                 return {"status": "stopped", **result}
             state = state.next_stage()
@@ -185,7 +182,7 @@ class Run:
             "data": {name: asdict(split.summary) for name, split in splits.items()},
         }
 
-    def _score(self, task: Task, state: State) -> dict[str, Any]:
+    def _score(self, task: Task, state: State, just_validated: bool) -> dict[str, Any]:
         """Evaluate the final weights on the validation and test data."""
         train, checkpoints = task.stage.train, self.folder.checkpoints
         latest = Checkpoint(checkpoints.path(state.step), state)
@@ -201,8 +198,11 @@ class Run:
         for name, split in self._data[state.stage][1].items():
             if name == "train":
                 continue
-            self.console.say(f"Scoring {scored['checkpoint']} on {name} ...")
-            evaluation = task.evaluate(name, split)
+            if name == "valid" and just_validated and state.valid and chosen == [latest]:
+                evaluation = state.valid
+            else:
+                self.console.say(f"Scoring {scored['checkpoint']} on {name} ...")
+                evaluation = task.evaluate(name, split)
             scored["metrics"][name] = evaluation["metrics"]
             scored |= {"scorer": evaluation["scorer"], "samples": evaluation["samples"]}
             if task.engine.rank == 0 and (name == "test" or len(chosen) > 1):

@@ -71,6 +71,22 @@ def cached(kind: str, key: Any, build: Callable[[Path], None], log: Callable[[st
     return folder
 
 
+def write_folder(folder: Path, fill: Callable[[Path], object]) -> None:
+    """Make `folder` unless it exists. Other processes see none of it, or all that `fill` writes."""
+    if folder.exists():
+        return
+    aside = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
+    try:
+        aside.mkdir(parents=True)
+        fill(aside)
+        aside.rename(folder)
+    except OSError as error:
+        if not folder.exists():  # Otherwise another process was quicker.
+            raise rcp.RunError(f"cannot write {folder}: {error}", "Free some space.") from error
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Other processes see no file, or all of it."""
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import rcp
+from rcp_text.cache import write_folder
 
 
 @contextlib.contextmanager
@@ -55,13 +54,5 @@ def _kept(loader: str, name: str, folder: Path, remote_code: bool) -> Path:
         import transformers
 
         loaded = getattr(transformers, loader).from_pretrained(name, trust_remote_code=remote_code)
-    aside = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
-    try:
-        loaded.save_pretrained(aside)
-        aside.rename(folder)
-    except OSError as error:
-        if not folder.exists():  # Otherwise another process was quicker.
-            raise rcp.RunError(f"cannot write {folder}: {error}", "Free some space.") from error
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    write_folder(folder, loaded.save_pretrained)
     return folder
