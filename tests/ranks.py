@@ -4,6 +4,7 @@ The processes are started as a user's own launcher would, with `RANK` and `WORLD
 """
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -108,6 +109,7 @@ def _serve(commands, counts_file):
     for arguments in commands:
         print("rcp", *arguments, flush=True)
         counts.append(Counter())
+        gc.freeze()  # DeepSpeed collects often, which would take most of these tests' time.
         try:
             main(arguments)
         except SystemExit as end:

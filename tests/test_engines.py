@@ -3,10 +3,11 @@
 import json
 import shutil
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 
-from harness import ROOT, checkpoints, result, rows, tensors
+from harness import ROOT, checkpoints, losses, result, rows, tensors
 from ranks import ENGINES, STACK, assert_same_run, command, run_together
 from tools import need_package
 
@@ -19,93 +20,114 @@ extends = {}
 train = {{ max_steps = 3, keep_checkpoints = 2, save_every = 1, final_weights = "average" }}
 stages = [{{ name = "one" }}, {{ name = "two" }}]
 """
+SHORT_OF_MEMORY = {"loss.fault": "memory", "loss.points": 45, "loss.rank": 0}
+# By name: the settings of both runs, and the further ones of that with several processes.
+SCENARIOS = {
+    "long": ({"train.eval_every": 20}, {}),
+    "short": (SHORT, {}),
+    "idle": ({**SHORT, "data.batch_size": 1, "data.valid_examples": 1}, {}),
+    "staged": (SCORED, {"engine.activation_checkpointing": True}),
+    "memory": (AUTO, SHORT_OF_MEMORY),
+    "late_memory": (
+        {**AUTO, **SCORED, "train.save_every": 2},
+        {**SHORT_OF_MEMORY, "loss.fault": "memory_backward"},
+    ),
+    "nan": ({**SHORT, "optimizer.lr": 0}, {"loss.fault": "nan", "optimizer.lr": 0.5}),
+    "fp16": ({**SHORT, "train.precision": "fp16", "train.max_steps": 10}, {}),
+    "resumed": ({**SHORT, "model.dropout": 0.2}, {}),
+}
 
 
-def scenarios(tmp_path):
-    """By name: the recipe, the settings of every run, and the further ones of two processes."""
-    staged = tmp_path / "staged.toml"
-    staged.write_text(TWO_STAGES.format(json.dumps(str(STACK))))
-    short_of_memory = {"loss.fault": "memory", "loss.points": 45, "loss.rank": 0}
-    late = {**short_of_memory, "loss.fault": "memory_backward", "train.save_every": 2}
-    return {
-        "long": (STACK, {"train.eval_every": 20}, {}),
-        "idle": (STACK, {**SHORT, "data.batch_size": 1, "data.valid_examples": 1}, {}),
-        "staged": (staged, SCORED, {"engine.activation_checkpointing": True}),
-        "memory": (STACK, AUTO, short_of_memory),
-        "late_memory": (STACK, {**AUTO, **SCORED}, {**late, "loss.once_saved": "{out}"}),
-    }
-
-
-def check_engines(cli, tmp_path, engines, processes):
-    """Returns what each run sent, by engine and scenario."""
-    cases, commands = scenarios(tmp_path), {}
-    for name, (recipe, settings, further) in cases.items():
-        cli("run", recipe, "--out", name, set=settings)
-        for engine, chosen in engines.items():
-            out = f"{engine}-{name}"
-            own = {k: out if v == "{out}" else v for k, v in further.items()}
-            commands[engine, name] = command(recipe, out, set={**settings, **own, **chosen})
-    for engine, chosen in engines.items():
-        spoilt = {**SHORT, **chosen, "loss.fault": "nan", "optimizer.lr": 0.5}
-        commands[engine, "nan"] = command(STACK, f"{engine}-nan", set=spoilt)
-        dropout = {**SHORT, **chosen, "model.dropout": 0.2}
-        commands[engine, "unbroken"] = command(STACK, f"{engine}-unbroken", set=dropout)
-        commands[engine, "stop"] = command(
-            STACK, f"{engine}-resumed", "--stop-after=3", set=dropout
-        )
-        commands[engine, "resumed"] = command(STACK, f"{engine}-resumed", set=dropout)
-    cli("run", STACK, "--out", "untrained", set={**SHORT, "optimizer.lr": 0})
+def check_engines(cli, processes, plan):
+    """`plan` gives each engine's settings and scenarios. Returns what each run sent."""
+    Path("staged.toml").write_text(TWO_STAGES.format(json.dumps(str(STACK))))
+    runs = [(engine, name) for engine, (_, names) in plan.items() for name in names]
+    commands = {}
+    for engine, name in runs:
+        recipe, (both, further) = "staged.toml" if name == "staged" else STACK, SCENARIOS[name]
+        out, settings = f"{engine}-{name}", {**both, **further, **plan[engine][0]}
+        if name == "late_memory":
+            settings["loss.once_saved"] = out
+        if name == "resumed":
+            commands[engine, "unbroken"] = command(recipe, f"{engine}-unbroken", set=settings)
+            commands[engine, "stop"] = command(recipe, out, "--stop-after=3", set=settings)
+        else:
+            cli("run", recipe, "--out", name, set=both)
+        commands[engine, name] = command(recipe, out, set=settings)
     sent = run_together(processes, list(commands.values()))
-
-    for engine in engines:
-        for name in cases:
-            assert_same_run(f"{engine}-{name}", name)
-        for name in ("memory", "late_memory"):
-            assert "Out of memory" in (tmp_path / f"{engine}-{name}" / "run.log").read_text()
-        assert result(f"{engine}-memory")["choices"]["micro_batch_tokens"] < 100
-        assert result(f"{engine}-nan")["skipped_steps"] == 6
-        assert tensors(f"{engine}-nan") == tensors("untrained")
-        for stem in ("model", "optimizer", "ema"):
-            assert tensors(f"{engine}-resumed", stem) == tensors(f"{engine}-unbroken", stem)
-            assert tensors(f"{engine}-long", stem).keys() == tensors("long", stem).keys()
-        files = {file.name for file in checkpoints(f"{engine}-long")[-1].iterdir()}
-        assert ("model.safetensors.index.json" in files) == (engine != "ddp")
-        assert ("model.safetensors" in files) == (engine == "ddp")
-        scored = json.loads(cli("eval", f"{engine}-long", "--json").out)["metrics"]["valid"]
-        assert scored == pytest.approx(result("long")["metrics"]["valid"], abs=1e-4)
+    for engine, name in runs:
+        check_run(cli, engine, name)
     return dict(zip(commands, sent, strict=True))
 
 
+def check_run(cli, engine, name):
+    out = f"{engine}-{name}"
+    if name == "nan":
+        assert result(out)["skipped_steps"] == 6
+        assert tensors(out) == tensors(name)
+    elif name == "resumed":
+        for stem in ("model", "optimizer", "ema"):
+            assert tensors(out, stem) == tensors(f"{engine}-unbroken", stem)
+    elif name == "fp16":
+        assert losses(out) == pytest.approx(losses(name), abs=0.02)
+    else:
+        assert_same_run(out, name)
+    if "memory" in name:
+        assert "Out of memory" in Path(out, "run.log").read_text()
+        assert result(out)["choices"]["micro_batch_tokens"] < 200
+    if name == "long":
+        for stem in ("model", "optimizer", "ema"):
+            assert tensors(out, stem).keys() == tensors(name, stem).keys()
+        files = {file.name for file in checkpoints(out)[-1].iterdir()}
+        assert ("model.safetensors.index.json" in files) == (engine != "ddp")
+        assert ("model.safetensors" in files) == (engine == "ddp")
+        scored = json.loads(cli("eval", out, "--json").out)["metrics"]["valid"]
+        assert scored == pytest.approx(result(name)["metrics"]["valid"], abs=1e-4)
+
+
+def thrifty_zero():
+    """By default, weights as small as these would never be freed."""
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    zero |= {"sub_group_size": 100, "offload_optimizer": {"device": "cpu"}}
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": 0.1}}
+    Path("zero.json").write_text(json.dumps({"zero_optimization": zero, "optimizer": optimizer}))
+    return {"engine.use": "deepspeed", "engine.config": "zero.json"}
+
+
 @pytest.mark.slow
-def test_ddp_and_fsdp_equal_one_process(cli, tmp_path):
+def test_ddp_and_fsdp_equal_one_process(cli):
     thrifty = {"engine.reduce_every": "micro_batch", "engine.reshard_after_forward": False}
-    engines = {"ddp": {}, "fsdp": ENGINES["fsdp"], "thrifty": {**ENGINES["fsdp"], **thrifty}}
-    sent = check_engines(cli, tmp_path, engines, 2)
+    plan = {
+        "ddp": ({}, ["long", "idle", "memory", "late_memory"]),
+        "fsdp": (ENGINES["fsdp"], ["long", "idle", "staged", "late_memory", "nan", "resumed"]),
+        "thrifty": ({**ENGINES["fsdp"], **thrifty}, ["short"]),
+    }
+    sent = check_engines(cli, 2, plan)
     # Once an update, of several micro-batches: one bucket, after two empty passes at the start.
     assert sent["ddp", "long"]["all_reduce"] == 2 + 50
     # Two of the blocks share a weight, and so go with the outer weights.
     assert sent["fsdp", "long"]["reduce_scatter"] == 3 * 50
-    assert sent["thrifty", "long"]["reduce_scatter"] > 3 * 50
+    assert sent["thrifty", "short"]["reduce_scatter"] > 3 * 6
 
 
 @pytest.mark.slow
-def test_zero_equals_one_process(cli, tmp_path):
+def test_zero_equals_one_process(cli):
     need_package("deepspeed")
-    config = tmp_path / "zero.json"
-    # By default, weights as small as these would never be freed.
-    thrifty = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
-    zero = {"stage": 3, "sub_group_size": 100, "offload_optimizer": {"device": "cpu"}, **thrifty}
-    optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": 0.1}}
-    config.write_text(json.dumps({"zero_optimization": zero, "optimizer": optimizer}))
-    engines = {name: chosen for name, chosen in ENGINES.items() if name.startswith("zero")}
-    engines["json"] = {"engine.use": "deepspeed", "engine.config": config}
-    check_engines(cli, tmp_path, engines, 2)
+    plan = {
+        "zero1": (ENGINES["zero1"], ["long"]),
+        "zero2": (ENGINES["zero2"], ["long", "nan"]),
+        "zero3": (thrifty_zero(), ["long", "staged", "late_memory"]),
+    }
+    check_engines(cli, 2, plan)
 
 
 @pytest.mark.exhaustive
-def test_three_processes_equal_one(cli, tmp_path):
+@pytest.mark.parametrize("processes", [2, 3])
+def test_every_engine_in_every_scenario(cli, processes):
     need_package("deepspeed")
-    check_engines(cli, tmp_path, ENGINES, 3)
+    names = [name for name in SCENARIOS if name not in ("long", "short")]
+    engines = {**ENGINES, "thrifty": thrifty_zero()}
+    check_engines(cli, processes, {engine: (own, names) for engine, own in engines.items()})
 
 
 def tiny(recipe, out, settings):

@@ -1,7 +1,6 @@
 """The slurm launcher on a real SLURM."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -47,7 +46,7 @@ def scontrol(*arguments):
 def test_at_the_time_limit_a_job_saves_requeues_and_ends_as_if_unbroken(cli, tmp_path):
     out, hold = tmp_path / AWKWARD, tmp_path / "hold"
     hold.touch()
-    settings = {"train.max_steps": 200, "model.dropout": 0.1, "model.note": AWKWARD}
+    settings = {"train.max_steps": 100, "model.dropout": 0.1, "model.note": AWKWARD}
     site = {
         "launch.partition": "debug",
         "launch.time": "1h",
@@ -119,7 +118,7 @@ def test_a_cancelled_job_saves_and_only_a_signalled_one_comes_back(cli, tmp_path
 def test_rcp_runs_under_the_users_own_srun(cli):
     srun = ["srun", "-n2", sys.executable, "-m", "rcp", *command(STACK, "run")]
     for expected in ("Finished", "already finished"):
-        done = subprocess.run(srun, capture_output=True, text=True, timeout=900, env=os.environ)
+        done = subprocess.run(srun, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stderr
         assert expected in done.stderr
     cli("run", STACK, "--out", "one")

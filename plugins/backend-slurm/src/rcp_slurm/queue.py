@@ -84,9 +84,12 @@ class Submission:
         (folder / _SCRIPT).write_bytes(os.fsencode(script))
         with (folder / OUTPUT).open("ab") as output:
             start = output.tell()
-        # From inside the folder, because `--output` gives `%` and `\` in a path a meaning.
+        # To SLURM, `%` opens a pattern, unless the path has a backslash, which is an escape.
+        # A directive could not hold a line break, so the whole path goes among the arguments.
+        path = os.path.realpath(folder / OUTPUT)
+        pattern = path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
         try:
-            answer = call("sbatch", "--parsable", _SCRIPT, cwd=folder)
+            answer = call("sbatch", "--parsable", f"--output={pattern}", _SCRIPT, cwd=folder)
         except rcp.RunError as error:
             raise rcp.InputError(
                 error.cause, f"Check the [launch] settings against {folder / _SCRIPT}."

@@ -175,7 +175,8 @@ class TorchEngine:
         return tracing(file, self.device)
 
     def close(self) -> None:
-        self._stop_training()
+        if self._training:
+            self._training.layout.close()
         self._group.close()
 
     def _lay_out(self, build_optimizer: Any, max_grad_norm: float, ema_decay: float) -> Training:
