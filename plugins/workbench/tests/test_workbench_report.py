@@ -94,6 +94,8 @@ def test_text_from_a_run_is_escaped_and_no_other_file_is_overwritten(cli):
     assert page.count("<script") == 1
     assert "<img" not in page
     cli("report", "run", "--out=run/recipe.toml", status=2)
+    toy("private", {"description": "https://me:hunter22@data.example/train"})
+    assert "hunter22" not in page_of(cli, "private")
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from workbench_runs import TOY, toy
+from workbench_runs import GATED, TOY, toy
 
 import rcp
-from harness import assert_same_run, result, rows, wait_until
+from harness import assert_same_run, result, wait_until
 from rcp_workbench.sweep.slurm import sbatch_options
 from slurm_cluster import slurm_cluster
 
@@ -14,7 +14,7 @@ CHAIN = f"""recipe = {json.dumps(str(TOY))}
 set.train.max_steps = 4
 [cases.first]
 grid.optimizer.lr = [0.002, 0.05]
-set.train.max_steps = 400
+set.schedule.use = {json.dumps(GATED["schedule.use"])}
 [cases.second]
 start_from = {{ case = "first", optimizer.lr = 0.05 }}
 """
@@ -22,8 +22,14 @@ start_from = {{ case = "first", optimizer.lr = 0.05 }}
 
 def test_the_launchers_settings_become_one_task_that_holds_all_the_processes():
     launch = {
-        "use": "slurm", "partition": "gpu", "gpus": 4, "gpu_type": "a100", "cpus_per_task": 8,
-        "time": "90min", "requeue": False, "directives": ["-C ib", '--comment="a b"', "--hold"],
+        "use": "slurm",
+        "partition": "gpu",
+        "gpus": 4,
+        "gpu_type": "a100",
+        "cpus_per_task": 8,
+        "time": "90min",
+        "requeue": False,
+        "directives": ["-C ib", '--comment="a b"', "--hold"],
     }
     table = rcp.read_recipe(TOY, set={"launch": launch}).settings["launch"]
     assert set(sbatch_options(table, 4)) == {
@@ -37,18 +43,21 @@ def test_the_launchers_settings_become_one_task_that_holds_all_the_processes():
 def test_an_array_requeues_waits_for_origins_and_holds_only_unfinished_trials(cli, monkeypatch):
     Path("chain.toml").write_text(CHAIN)
     out = Path("my sweep")
-    toy(out / "first/lr=0.002,seed=1", {"optimizer.lr": 0.002, "train.max_steps": 400})
+    toy(out / "first/lr=0.002,seed=1", {**GATED, "optimizer.lr": 0.002})
+    Path("gate-shut").touch()
     command = ["sweep", "chain.toml", "--out", out, "--slurm"]
     with slurm_cluster() as environment:
         monkeypatch.setenv("SLURM_CONF", environment["SLURM_CONF"])
         assert "sbatch refused" in cli(*command, set={"launch.partition": "absent"}, status=2).err
         sweep = cli.start(*command, set={"launch.wait": True, "launch.setup": ["touch was-set-up"]})
         try:
-            wait_until(lambda: rows(out / "first/lr=0.05,seed=1"), sweep)
+            wait_until(
+                lambda: Path("gate-reached").exists() and (out / "slurm/jobs").exists(), sweep
+            )
+            assert "still queued or running" in cli(*command, status=2).err
             first = (out / "slurm/jobs").read_text().split()[0]
             # What SLURM sends near the time limit.
             subprocess.run(["scancel", "--batch", "--signal=USR1", f"{first}_0"], check=True)
-            assert "still queued or running" in cli(*command, status=2).err
             stdout, stderr = sweep.communicate(timeout=600)
         finally:
             sweep.kill()
@@ -58,7 +67,7 @@ def test_an_array_requeues_waits_for_origins_and_holds_only_unfinished_trials(cl
         assert "Submitted" not in cli(*command).err
     assert Path("was-set-up").exists()
     assert "Resuming" in (out / "first/lr=0.05,seed=1/run.log").read_text()
-    toy("unbroken", {"optimizer.lr": 0.05, "train.max_steps": 400})
+    toy("unbroken", {**GATED, "optimizer.lr": 0.05})
     assert_same_run(out / "first/lr=0.05,seed=1", "unbroken")
     assert (
         result(out / "second/seed=1")["metrics"]

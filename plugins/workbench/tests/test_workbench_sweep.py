@@ -5,9 +5,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from workbench_runs import PARTS, TOY, compared, grid, toy
+from workbench_runs import GATED, PARTS, TOY, compared, grid, toy
 
-from harness import assert_same_run, result, rows, wait_until
+from harness import assert_same_run, result, wait_until, words
 from rcp_workbench.sweep.file import read_sweep
 from rcp_workbench.sweep.local import slot_environments
 from rcp_workbench.sweep.trials import expand
@@ -183,26 +183,26 @@ def test_the_curve_comparison_has_four_valid_trials_at_every_size(cli, profile):
 
 @pytest.mark.slow
 def test_an_interrupted_sweep_finishes_as_unbroken_runs_would_and_is_reported(cli):
-    long = {"train.max_steps": 400}
-    sweep = cli.start("sweep", write(GRID), "--out=out", set=long)
+    Path("gate-shut").touch()
+    sweep = cli.start("sweep", write(GRID), "--out=out", set=GATED)
     try:
-        wait_until(lambda: rows("out/lr=0.05,seed=1"), sweep)
+        wait_until(Path("gate-reached").exists, sweep)
         sweep.send_signal(signal.SIGTERM)
         sweep.communicate(timeout=300)
     finally:
         sweep.kill()
     assert sweep.returncode == 128 + signal.SIGTERM
-    before = states(cli, "grid.toml", "--out=out", "--set=train.max_steps=400")
+    before = states(cli, "grid.toml", "--out=out", *words([], GATED))
     assert list(before.values()) == ["finished", "interrupted", "new", "new"]
     log = Path("out/lr=0.002,seed=1/run.log").read_text()
 
-    outcome = cli.process("sweep", "grid.toml", "--out=out", "-j2", set=long)
+    outcome = cli.process("sweep", "grid.toml", "--out=out", "-j2", set=GATED)
     assert "All trials are finished" in outcome.err
     assert Path("out/lr=0.002,seed=1/run.log").read_text() == log
     assert "Resuming" in Path("out/lr=0.05,seed=1/run.log").read_text()
-    toy("unbroken", {**long, "optimizer.lr": 0.05})
+    toy("unbroken", {**GATED, "optimizer.lr": 0.05})
     assert_same_run("out/lr=0.05,seed=1", "unbroken")
     assert [len(group["runs"]) for group in compared(cli, "out")["groups"]] == [2, 2]
     cli("report", "out")
     page = Path("out/report.html").read_text("utf-8")
-    assert all(name in page and result(f"out/{name}")["steps"] == 400 for name in before)
+    assert all(name in page and result(f"out/{name}")["steps"] == 4 for name in before)

@@ -2,7 +2,9 @@
 
 import json
 import os
+import signal
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,3 +57,22 @@ class NoTraining:
         with Path(os.environ["LAUNCHES"]).open("a") as file:
             print(job.folder.name, file=file)
         return self.status
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A constant rate. If the file `gate-shut` exists, update 3 at 0.05 waits for a stop signal."""
+
+    @rcp.hookimpl
+    def schedule(self, progress):
+        if (progress.step, progress.peak_lr) == (2, 0.05) and Path("gate-shut").exists():
+            caught = []
+            numbers = (signal.SIGTERM, signal.SIGUSR1)
+            theirs = {n: signal.signal(n, lambda n, _: caught.append(n)) for n in numbers}
+            Path("gate-shut").rename("gate-reached")
+            while not caught:
+                time.sleep(0.01)
+            for number, handler in theirs.items():
+                signal.signal(number, handler)
+            signal.raise_signal(caught[0])
+        return 1.0

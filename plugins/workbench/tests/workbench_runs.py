@@ -9,6 +9,7 @@ from harness import ROOT
 TOY = ROOT / "tests/toy.toml"
 TINY = ROOT / "plugins/recipe-translation/tests/tiny.toml"
 PARTS = Path(__file__).with_name("workbench_parts.py")
+GATED = {"schedule.use": f"{PARTS}:Gate"}
 
 
 def toy(out, settings=None, **options):

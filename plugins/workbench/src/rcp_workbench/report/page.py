@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from rcp_workbench.report.paper import papers
 from rcp_workbench.runs import Run
 
 _HERE = Path(__file__).parent
+_URL_PASSWORD = re.compile(r"(?<=://)([^\s/:@<>\"]{1,200}):[^\s/@<>\"]{1,500}@")
 
 
 def render(comparison: Comparison, by: str) -> str:
@@ -35,7 +37,7 @@ def render(comparison: Comparison, by: str) -> str:
     def distinct(key: str) -> list[str]:
         return list(dict.fromkeys(str(run.recipe.get(key, "")) for run in comparison.runs))
 
-    return templates.get_template("page.html").render(
+    page = templates.get_template("page.html").render(
         comparison=comparison,
         title=", ".join(distinct("name")),
         profiles=distinct("profile"),
@@ -48,6 +50,8 @@ def render(comparison: Comparison, by: str) -> str:
         assets=assets,
         hashes=hashes,
     )
+    # Reports get passed around, and a recipe may name its data by a URL with a password.
+    return _URL_PASSWORD.sub(r"\1:***@", page)
 
 
 def _facts(run: Run) -> Iterator[tuple[str, str]]:

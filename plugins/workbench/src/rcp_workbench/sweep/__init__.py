@@ -84,7 +84,7 @@ def sweep(
         terminal.show(terminal.table([["state", "trial"], *([t.state, t.name] for t in trials)]))
     terminal.say(f"{out}: {len(trials)} trials, {len(trials) - len(left)} finished.")
     for trial in left:
-        if trial.origin not in left:
+        if not trial.origin or trial.origin not in left:
             trial.recipe.check_inputs()
     if dry_run:
         return
