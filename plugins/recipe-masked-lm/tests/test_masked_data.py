@@ -173,6 +173,13 @@ def test_a_wrong_shard_is_refused_before_training(changes, cause, split, tmp_pat
         split(train=write_shard(tmp_path / "train.hdf5", [10], **changes))
 
 
+def test_shards_of_another_tokenizer_are_refused(split, tmp_path):
+    pieces = ["[CLS]", "[PAD]", "[UNK]", "[SEP]", "[MASK]", *"abcdefgh"]
+    (file := tmp_path / "vocab.txt").write_text("\n".join(pieces))
+    with pytest.raises(rcp.InputError, match="does not start with the tokenizer's"):
+        split(train=write_shard(tmp_path / "train.hdf5", [10]), tokenizer=str(file))
+
+
 def test_a_shard_that_was_cut_off_is_refused(split, tmp_path):
     file = write_shard(tmp_path / "train.hdf5", range(10, 90))
     assert split(train=file).summary.examples == 80

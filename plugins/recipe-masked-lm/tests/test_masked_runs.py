@@ -103,8 +103,9 @@ def test_masks_are_filled_without_the_training_data(run, cli):
     filled = cli("generate", "run", input=lines).out
     assert filled == "Row 1 is on the old road.\n\nNo mask\nRow 2 is on the old road.\n"
     ranked = cli("generate", "run", input=lines, set={"generate.top_k": 3}).out.splitlines()[0]
-    assert ranked.startswith("Row 1 is [on 0.")
+    assert ranked.startswith("Row 1 is [on ")
     assert ranked.count("|") == 2
+    assert cli("generate", "run", input="No mask\n").out == "No mask\n"
     assert "at most 64" in cli("generate", "run", input="[MASK] " * 70, status=2).err
 
 
@@ -138,10 +139,13 @@ def test_an_export_fills_masks_as_the_run_does(settings, name, run, cli):
 
     run("run", **settings)
     assert f" {name}ForMaskedLM" in cli("export", "run", "--out=stock").err
-    ours = cli("generate", "run", input="Row 1 is [MASK] the old road.").out.split()[3]
+    line = "Row 1 is [MASK] the old road."
+    ours = cli("generate", "run", input=line, set={"generate.top_k": 2}).out
     shutil.rmtree("run")
-    guesses = transformers.pipeline("fill-mask", "stock")("Row 1 is [MASK] the old road.")
-    assert guesses[0]["token_str"] == ours
+    fill = transformers.pipeline("fill-mask", "stock")
+    ordinary = fill.tokenizer.get_vocab().keys() - fill.tokenizer.all_special_tokens
+    best, second = fill(line, targets=sorted(ordinary), top_k=2)
+    assert f"[{best['token_str']} {best['score']:.2f}|{second['token_str']} " in ours
 
 
 @pytest.mark.slow

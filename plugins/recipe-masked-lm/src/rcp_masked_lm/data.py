@@ -16,7 +16,7 @@ from rcp_masked_lm import vocabulary as vocabularies
 from rcp_masked_lm.components import MaskedText
 from rcp_masked_lm.masking import Masking
 from rcp_masked_lm.rows import Cutting, cut
-from rcp_masked_lm.shards import Shards
+from rcp_masked_lm.shards import Expected, Shards
 from rcp_masked_lm.sources import Documents, Source
 from rcp_masked_lm.splits import ShardRows, Shuffle, TextRows
 from rcp_text.cache import digest, write_whole
@@ -24,7 +24,6 @@ from rcp_text.documents import tokenized
 from rcp_text.vocabulary import Vocabulary
 
 _COUNTS_FILE = "token_counts.int64"
-_SAMPLE_CHARACTERS = 1 << 28
 _BYTES_PER_TOKEN = 4.2
 
 
@@ -72,8 +71,7 @@ class MaskedData:
         settings, log = self._settings, self._context.log
         documents = Documents(source.documents, settings.field, settings.max_bad_records, log)
         if name == "train" and not self._given():
-            sample = partial(documents.sample, _SAMPLE_CHARACTERS)
-            vocabularies.learnt(sample, documents.key(), self.vocab_size, self._context)
+            vocabularies.learnt(documents.sample, documents.key(), self.vocab_size, self._context)
         vocabulary = self.vocabulary
         cls, sep, mask = (vocabularies.special(vocabulary, r) for r in ("cls", "sep", "mask"))
         masking = Masking(
@@ -100,8 +98,9 @@ class MaskedData:
 
     def _shards(self, name: str, source: Source) -> ShardRows:
         known = self._given()
-        limit = known.size if known else self.vocab_size
-        shards = Shards.checked(source.shards, limit, self.sequence_tokens, self._context.log)
+        size, cls = (known.size, known.special("cls")) if known else (self.vocab_size, None)
+        expected = Expected(size, self.sequence_tokens, cls)
+        shards = Shards.checked(source.shards, expected, self._context.log)
         counts = {"shards": len(shards.paths), **shards.counts}
         summary = self._summary(name, shards.digests, sum(shards.rows), counts)
         return ShardRows(summary, shards, known, self._shuffle if name == "train" else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,16 @@ from rcp_text.cache import cached, content_digest
 
 _DATASETS = ("input_ids", "input_mask", "segment_ids", "masked_lm_positions", "masked_lm_ids")
 _REMEDY = "Make the shard again, or leave it out."
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What every row must fit."""
+
+    vocab_size: int
+    sequence_tokens: int
+    cls_id: int | None
+    """None if the tokenizer is not known."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,8 @@ class Shard:
         except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
             raise rcp.InputError(f"{path} is not a sound HDF5 file: {error}", _REMEDY) from None
 
-    def check(self, path: Path, vocab_size: int, sequence_tokens: int) -> None:
+    def check(self, path: Path, expected: Expected) -> None:
+        vocab_size, sequence_tokens, cls_id = astuple(expected)
         if not (self.ids.shape == self.real.shape == self.types.shape) or not (
             self.positions.shape == self.targets.shape and len(self.targets) == len(self.ids)
         ):
@@ -54,11 +65,13 @@ class Shard:
         ids = np.concatenate([self.ids, self.targets * listed], axis=1)
         right_padded = self.real == (np.arange(self.ids.shape[1]) < lengths)
         outside = listed & ((self.positions < 0) | (self.positions >= lengths))
+        unopened = (self.ids[:, :1] != cls_id) & (cls_id is not None)
         tokenizer = "Set data.tokenizer and data.vocab_size to those that made the shards."
         for wrong, fault, remedy in (
             (~right_padded | (lengths == 0), "input_mask is not ones, then zeros", _REMEDY),
             (lengths > sequence_tokens, "it is over data.sequence_tokens long", "Raise that."),
             ((ids < 0) | (ids >= vocab_size), f"an id is not below {vocab_size:,}", tokenizer),
+            (unopened, "it does not start with the tokenizer's [CLS]", tokenizer),
             ((self.types < 0) | (self.types > 1), "a segment id is not 0 or 1", _REMEDY),
             (outside, "a masked position is not in the row", _REMEDY),
         ):
@@ -86,11 +99,7 @@ class Shards:
 
     @classmethod
     def checked(
-        cls,
-        paths: Sequence[Path],
-        vocab_size: int,
-        sequence_tokens: int,
-        log: Callable[[str], None],
+        cls, paths: Sequence[Path], expected: Expected, log: Callable[[str], None]
     ) -> Shards:
         """Every row is checked before training, and again only when a file is touched."""
 
@@ -98,7 +107,7 @@ class Shards:
             log(f"Checking {len(paths):,} shard(s) ...")
             rows, counts = [], {"tokens": 0, "rows without a target": 0}
             for path in paths:
-                (shard := Shard.read(path)).check(path, vocab_size, sequence_tokens)
+                (shard := Shard.read(path)).check(path, expected)
                 rows.append(len(shard.ids))
                 counts["tokens"] += int(shard.real.sum())
                 counts["rows without a target"] += int((~_listed(shard.positions).any(1)).sum())
@@ -107,7 +116,7 @@ class Shards:
 
         stats = [(str(path), path.stat()) for path in paths]
         key = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-        folder = cached("masked-shards-1", [key, vocab_size, sequence_tokens], build, log)
+        folder = cached("masked-shards-1", [key, vars(expected)], build, log)
         return cls(paths, **json.loads((folder / "index.json").read_bytes()))
 
     def in_order(self) -> Iterator[Corrupted]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import rcp
 from rcp_text.locations import format_of, listed
 from rcp_text.records import STRUCTURED, BadRecords, Records
+from rcp_text.vocabulary import sampled
 
 _SHARDS = (".hdf5", ".h5")
 # A plain file without blank lines is not held in memory as one document.
@@ -57,15 +59,13 @@ class Documents:
             yield from self._read(file, bad, counts)
             counts["bad records skipped"] += bad.count
 
-    def sample(self, characters: int) -> Iterator[str]:
-        """About so much text at most, from the start of each file."""
-        for number, file in enumerate(self.files):
-            floor = characters - characters // (len(self.files) - number)
-            quietly = BadRecords(self.max_bad_records, lambda _: None)
-            for text in self._read(file, quietly, Counter()):
-                yield text
-                if (characters := characters - len(text)) <= floor:
-                    break
+    def sample(self) -> Iterator[str]:
+        """Enough text to learn a vocabulary from."""
+
+        def quietly(file: Records) -> Iterator[str]:
+            return self._read(file, BadRecords(self.max_bad_records, lambda _: None), Counter())
+
+        return sampled([partial(quietly, file) for file in self.files])
 
     def _read(self, file: Records, bad: BadRecords, counts: Counter[str]) -> Iterator[str]:
         texts = (text for (text,) in file.read([self.field], bad=bad))

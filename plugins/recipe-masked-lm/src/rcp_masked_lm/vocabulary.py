@@ -12,7 +12,7 @@ import tokenizers
 
 import rcp
 from rcp_masked_lm import wordpiece
-from rcp_text.cache import cached
+from rcp_text.cache import cached, write_folder
 from rcp_text.tokenizer import FILE
 from rcp_text.vocabulary import FOLDER, Vocabulary
 
@@ -31,7 +31,7 @@ def from_pieces(file: Path, context: rcp.Context, lower_case: bool | None = None
     pieces, folder = wordpiece.read_pieces(file), context.assets / FOLDER
     if lower_case is None:
         lower_case = all(piece == piece.lower() for piece in pieces if piece[0] != "[")
-    keep_folder(folder, lambda new: wordpiece.write_tokenizer(pieces, new, lower_case))
+    write_folder(folder, lambda new: wordpiece.write_tokenizer(pieces, new, lower_case))
     return Vocabulary(folder)
 
 
@@ -75,20 +75,4 @@ def require_rows(vocabulary: Vocabulary, vocab_size: int) -> None:
 
 
 def keep_copy(source: Path, folder: Path) -> None:
-    keep_folder(folder, lambda new: shutil.copytree(source, new, dirs_exist_ok=True))
-
-
-def keep_folder(folder: Path, fill: Callable[[Path], object]) -> None:
-    """Make `folder` unless it exists. Other processes see none of it, or all."""
-    if folder.exists():
-        return
-    aside = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
-    try:
-        aside.mkdir(parents=True)
-        fill(aside)
-        aside.rename(folder)
-    except OSError as error:
-        if not folder.exists():  # Otherwise another process was quicker.
-            raise rcp.RunError(f"cannot write {folder}: {error}", "Free some space.") from error
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    write_folder(folder, lambda new: shutil.copytree(source, new, dirs_exist_ok=True))

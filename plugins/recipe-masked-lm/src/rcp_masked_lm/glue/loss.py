@@ -30,3 +30,8 @@ class Classification:
     @rcp.hookimpl
     def loss_count(self, batch: LabelledBatch) -> int:
         return len(batch.labels)
+
+    @rcp.hookimpl
+    def target_tokens(self, batch: LabelledBatch) -> int:
+        """The tokens that are read, since a label is not a token."""
+        return batch.tokens.packing.tokens

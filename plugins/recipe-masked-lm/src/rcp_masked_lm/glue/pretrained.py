@@ -47,7 +47,7 @@ def keep_assets(name: str, context: rcp.Context) -> None:
         raise rcp.SettingError(
             "pretrained",
             f"{name} has no tokenizer",
-            f"Add it with: rcp generate {name} --set data.tokenizer=NAME < /dev/null",
+            f"Save the one that it was trained with as {run.assets / FOLDER}.",
         )
     if isinstance(model, Bert):
         sizes = {**asdict(model), "vocab_size": data.vocab_size}
