@@ -59,7 +59,8 @@ def bundled_sweeps() -> dict[str, Path]:
 
 
 def _recipe_row(name: str) -> dict[str, Any]:
-    row = {"name": name, "description": "", "profiles": [], "published": None, "error": None}
+    row: dict[str, Any] = {"name": name, "description": "", "profiles": []}
+    row |= {"published": None, "error": None}
     try:
         recipe = rcp.read_recipe(name)
     except rcp.InputError as error:

@@ -44,8 +44,12 @@ def experiment(recipe: Mapping[str, Any], folder: Path = Path()) -> dict[str, An
 
 
 def differing(*recipes: Mapping[str, Any]) -> list[str]:
-    keys = dict.fromkeys(key for recipe in recipes for key in recipe)
-    return [key for key in keys if any(r.get(key) != recipes[0].get(key) for r in recipes)]
+    """In the recipes' order, with the keys of one table together."""
+    tables: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for recipe in recipes for key in recipe):
+        if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes):
+            tables.setdefault(key.rpartition(".")[0], []).append(key)
+    return [key for keys in tables.values() for key in keys]
 
 
 def toml_value(value: Any) -> str:

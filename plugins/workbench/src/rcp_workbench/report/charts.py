@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +12,8 @@ Point = tuple[float, float]
 WIDTH, HEIGHT = 360, 216
 LEFT, RIGHT, TOP, BOTTOM = 46, WIDTH - 14, 10, HEIGHT - 36
 _DOTS_UP_TO = 16
-# Values that span more than this factor get a logarithmic axis, if the chart allows one.
-_LOG_SPAN = 50
+# A peak this many times the median would flatten the rest, so it gets a logarithmic axis.
+_LOG_PEAK = 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Axis:
     def __init__(self, values: Sequence[float], start: float, end: float, log: bool) -> None:
         self._start, self._end, self.log = start, end, log
         low, high = (self._scaled(pick(values, default=1)) for pick in (min, max))
-        if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-30):
+        if math.isclose(low, high, rel_tol=1e-3, abs_tol=1e-30):
             low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
         self._low, self._high = low, high
         rough = high / 5 - low / 5
@@ -37,7 +38,9 @@ class Axis:
         step = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= rough * 0.8)
         step = max(step, 1) if log else step
         marks = [n * step for n in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
-        self.ticks = [(self._pixel(mark), compact(10**mark if log else mark)) for mark in marks]
+        shown = {self._pixel(mark): 10.0**mark if log else mark for mark in marks}
+        tiny = max(map(abs, shown.values())) < 0.01
+        self.ticks = [(pixel, _compact(value, tiny)) for pixel, value in shown.items()]
 
     def __call__(self, value: float) -> float:
         return self._pixel(self._scaled(value))
@@ -57,7 +60,8 @@ class Chart:
         values = [y for _, y in points if math.isfinite(y)]
         self.has_gaps = len(values) < len(points)
         from_zero = title in ("Learning rate", "Target tokens per second")
-        log = not from_zero and 0 < _LOG_SPAN * min(values, default=0) < max(values, default=0)
+        positive = not from_zero and min(values, default=0) > 0
+        log = positive and max(values) > _LOG_PEAK * statistics.median(values)
         self.x = Axis([0, *(x for x, _ in points)], LEFT, RIGHT, log=False)
         self.y = Axis([0, *values] if from_zero else values, BOTTOM - 4, TOP, log)
 
@@ -80,9 +84,9 @@ class Chart:
         return ",".join(f"{x:.10g} {y:.5g}" for x, y in line.points if math.isfinite(y))
 
 
-def compact(value: float) -> str:
-    if value and not 1e-3 <= abs(value) < 1e15:
-        mantissa, exponent = f"{value:.3e}".split("e")
+def _compact(value: float, with_exponent: bool) -> str:
+    if value and (with_exponent or not 1e-4 <= abs(value) < 1e15):
+        mantissa, exponent = f"{value:.5e}".split("e")
         return f"{float(mantissa):g}e{int(exponent)}"
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:

@@ -42,6 +42,15 @@ def render(comparison: Comparison, by: str) -> str:
         title=", ".join(distinct("name")),
         profiles=distinct("profile"),
         descriptions=distinct("description"),
+        # A sweep's labels, such as `lr=0.001`, already give the keys of its grid.
+        cells={
+            key: values
+            for key, values in comparison.cells().items()
+            if not all(
+                f"{key.rpartition('.')[2]}={value}" in re.split("[,/]", group.label)
+                for group, value in zip(comparison.groups, values, strict=True)
+            )
+        },
         papers=papers(comparison.groups),
         charts=curves.charts(comparison, by),
         geometry=charts,

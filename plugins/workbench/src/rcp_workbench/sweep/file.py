@@ -18,7 +18,7 @@ from rcp_workbench.settings import dotted
 _SHARED_KEYS: dict[str, type] = {"recipe": str, "set": dict, "grid": dict}
 _SWEEP_KEYS = {**_SHARED_KEYS, "description": str, "profile": str, "seeds": list, "cases": dict}
 _CASE_KEYS = {**_SHARED_KEYS, "start_from": dict}
-_TYPE_NAMES = {str: "text", dict: "a table", list: "a list"}
+_TYPE_NAMES: dict[type, str] = {str: "text", dict: "a table", list: "a list"}
 
 
 @dataclass(frozen=True)
