@@ -148,6 +148,10 @@ def sampling(count: int, at_once: int, options: argparse.Namespace, record: Path
     from rcp_block_diffusion.sampler import Sampler
 
     model, prompts = build(options.kernels, options).eval(), articles(count)
+    # Left as it starts, the model writes one token over and over, and any two texts would agree.
+    for layer in model.decoder_layers:
+        torch.nn.init.constant_(layer.self_attn.q_norm.weight, 8.0)
+        torch.nn.init.normal_(layer.self_attn.o_proj.weight, std=0.1)
 
     def decode(prompts: list[list[int]], tokens: int) -> list[list[int]]:
         settings = BlockSampler(tokens, fp32=options.precision == "fp32")

@@ -156,7 +156,7 @@ def test_rouge_is_the_mean_f1_over_lower_cased_words():
 
 @pytest.mark.slow
 def test_the_demo_summarises_reports_that_it_has_not_seen(cli):
-    cli("run", "e2d2_cnn", "--profile", "demo", "--out", "run")
+    cli("run", "e2d2_cnn", "--profile", "demo", "--out", "run", set={"data.valid": "none"})
     assert harness.result("run")["metrics"]["test"]["rouge2"] > 85
 
 
