@@ -80,6 +80,11 @@ def test_every_form_gives_the_same_rows(data, tmp_path):
     assert everything(data(folder, valid=folder).split("valid")) == rows[:1]
 
 
+def test_a_first_line_that_is_taken_for_data_is_reported(data, tmp_path, capsys):
+    data(table(tmp_path / "a.tsv", [("old", "new"), PAIRS[0][1:]])).split("train")
+    assert "a.tsv has no header with 'paraphrase' and 'text'" in capsys.readouterr().out
+
+
 def test_unusable_pairs_are_dropped_and_counted(data, tmp_path):
     path = table(tmp_path / "a.tsv", [*PAIRS, ("ann", "Hi.", "ha " * 30), ("ann", " ", "Hi.")])
     split = data(path, styles=("bob",)).split("train")
@@ -121,7 +126,7 @@ def test_files_take_turns_and_the_plan_resumes_anywhere(data, tmp_path):
     [
         ([*PAIRS, ("only", "two")], {}, r"a\.tsv:4: 2 column\(s\), not 3"),
         ([("id", "a", "b", "label")], {}, r"a\.tsv:1: 4 column\(s\), not 2 or 3"),
-        ([("Paraphrase", "Text"), ("a", "b")], {}, "expected a header"),
+        ([("paraphrase", "original"), ("a", "b")], {}, "expected a header"),
         (PAIRS, {"source": "a", "target": "b"}, "expected a header"),
         (PAIRS, {"sequence_tokens": 6}, "no usable pair; 3 dropped for over 6"),
         (PAIRS, {"styles": ("ann", "eve")}, "style 'eve'.* has: ann, bob"),

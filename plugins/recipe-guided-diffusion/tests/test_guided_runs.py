@@ -131,7 +131,8 @@ def test_unfit_guides_are_refused(cli, guided_run, guided_tokenizer, tmp_path):
         return cli("generate", guided_run, input=LINES, set=settings, status=2).err
 
     assert "no class 'posh', only: casual, formal" in refusal(style="posh")
-    assert "has 1 names for 2 classes" in refusal(labels=["formal"])
+    for labels in (["a"], ["Formal", "casual"]):
+        assert "do not fit the classifier's classes: casual, formal" in refusal(labels=labels)
     headless = roberta("ForMaskedLM", tmp_path / "headless", guided_tokenizer)
     assert "has no trained classifier." in refusal(classifier=headless)
     other = roberta("ForSequenceClassification", tmp_path / "other", guided_tokenizer)
@@ -154,7 +155,7 @@ def test_training_starts_from_a_checkpoints_weights_and_time_layer(cli, checkpoi
 
 def test_an_imported_checkpoint_stands_alone(cli, checkpoint):
     outcome = cli("import", "paraguide", checkpoint.parent, "--out", "run", set={
-        "data.sequence_tokens": 20, "model.noise_levels": 3
+        "data.sequence_tokens": 20, "model.noise_levels": 3, "train.precision": "fp32"
     })  # fmt: skip
     assert "does not record" in outcome.err
     assert_has_the_weights("run", checkpoint)
@@ -179,3 +180,17 @@ def test_an_export_imports_again_and_its_guide_steers_alike(cli, guided_run):
     assert "no guide of its own" in cli("generate", "again", input=LINES, set=STEERED, status=2).err
     settings = {**STEERED, "generate.classifier": "exported/guide"}
     assert cli("generate", "again", input=LINES, set=settings).out == steered
+
+
+def test_the_glue_recipe_makes_a_guide_from_an_export(cli, guided_run, tmp_path):
+    pytest.importorskip("rcp_masked_lm")
+    (tmp_path / "styles.tsv").write_text("text\tlabel\nyo Jo\tcasual\nDear Jo\tformal\n")
+    cli("export", guided_run, "--out", "encoder")
+    data = {"data.use": "labelled_text", "data.train": "styles.tsv", "data.sequence_tokens": 20}
+    settings = {"model.pretrained": "encoder", "train.precision": "fp32", **data}
+    cli("run", "glue", "--profile", "laptop", "--out", "tuned", set=settings)
+    cli("export", "tuned", "--out", "guide")
+    steered = cli(
+        "generate", guided_run, input=LINES, set={**STEERED, "generate.classifier": "guide"}
+    )
+    assert steered.out != cli("generate", guided_run, input=LINES).out

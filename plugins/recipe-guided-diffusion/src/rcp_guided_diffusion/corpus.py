@@ -43,7 +43,7 @@ class Texts:
         return digest([self.records.fingerprint, self._fields, self.settings.parallel])
 
     def groups(self) -> Iterator[Group]:
-        if self._is_authors_file():
+        if self.is_authors_file():
             yield from ([pair] for pair in self._authors_pairs())
             return
         for values in self.records.read(self._fields):
@@ -58,7 +58,7 @@ class Texts:
         """Each text, without need of a paraphrase, and its style or else its file's name."""
         origin, settings = self.records.origin, self.settings
         name = plain_name(origin).stem if isinstance(origin, Path) else str(origin)
-        if self._is_authors_file() and "\t" in self._first_line():
+        if self.is_authors_file() and "\t" in self._first_line():
             yield from ((pair.target, pair.style or name) for pair in self._authors_pairs())
         elif isinstance(origin, Path) and format_of(origin) not in STRUCTURED:
             yield from ((line, name) for line in read_lines(origin))
@@ -75,7 +75,7 @@ class Texts:
         style = [settings.style] if settings.style else []
         return settings.styles if settings.parallel else (settings.source, settings.target, *style)
 
-    def _is_authors_file(self) -> bool:
+    def is_authors_file(self) -> bool:
         """Theirs have tabs and no header. Naming other fields asks for a header."""
         path, fields = self.records.origin, self._fields
         usual = fields[:2] == (ParaphrasePairs.source, ParaphrasePairs.target)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import rcp
 from rcp_guided_diffusion import BOS, EOS, PAD, SPECIALS
 from rcp_guided_diffusion.components import ParaphrasePairs
-from rcp_guided_diffusion.corpus import Part, Tokenised, find_parts
+from rcp_guided_diffusion.corpus import Part, Texts, Tokenised, find_parts
 from rcp_guided_diffusion.prepare import Rows, prepared
 from rcp_guided_diffusion.splits import Pairs
 from rcp_text.tokenizer import chunks
@@ -95,6 +95,12 @@ class PairData:
         if split not in self._prepared:
             tokens, log = self.settings.sequence_tokens, self.context.log
             parts = self._parts(split)
+            for part in parts:
+                if isinstance(part, Texts) and part.is_authors_file():
+                    log(
+                        f"{part.records.origin} has no header with 'paraphrase' and 'text', so"
+                        " every line is read as [author,] paraphrase, text."
+                    )
             self._prepared[split] = [prepared(part, self.tokenizer, tokens, log) for part in parts]
         return self._prepared[split]
 

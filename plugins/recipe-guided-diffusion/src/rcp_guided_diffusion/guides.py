@@ -117,12 +117,20 @@ def mean_pooled(hidden: Tensor, mask: Tensor) -> Tensor:
 
 def class_names(config: Any, given: Sequence[str], table: str) -> list[str]:
     """`given` are the `labels` of the recipe's `table`, which replace the classifier's own."""
-    if given and len(given) != config.num_labels:
+    own = [str(config.id2label[number]) for number in range(config.num_labels)]
+    # Labels that a recipe gave for another classifier must not swap this one's classes.
+    folded = [name.casefold() for name in own]
+    moved = any(
+        name.casefold() in folded and folded.index(name.casefold()) != number
+        for number, name in enumerate(given)
+    )
+    if given and (moved or len(given) != len(own)):
         raise rcp.InputError(
-            f"{table}.labels has {len(given)} names for {config.num_labels} classes",
+            f"{table}.labels ({', '.join(given)}) do not fit the classifier's classes:"
+            f" {', '.join(own)[:300]}",
             "Name every class in order, or set it to [] for the classifier's own names.",
         )
-    return list(given) or [str(config.id2label[number]) for number in range(config.num_labels)]
+    return list(given) or own
 
 
 def class_of(style: str, labels: Sequence[str], table: str) -> int:
@@ -132,6 +140,6 @@ def class_of(style: str, labels: Sequence[str], table: str) -> int:
     if style.casefold() not in folded:
         raise rcp.InputError(
             f"the classifier of [{table}] has no class '{style}', only: {', '.join(labels)[:300]}",
-            f"Choose one of these, or give its classes your own names in {table}.labels.",
+            f"Choose one, or rename them in {table}.labels; [] keeps the classifier's own names.",
         )
     return folded.index(style.casefold())
