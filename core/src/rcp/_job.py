@@ -114,6 +114,8 @@ class Job:
     def _request_stop(self, name: str) -> None:
         with contextlib.suppress(OSError):
             _signals.request_stop(self.folder, name)
+            if name == "SIGINT" and os.isatty(2):  # Not `print`, which the signal may have broken.
+                os.write(2, b"\nSaving after the next update. Ctrl-C again stops at once.\n")
 
 
 def _start(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:

@@ -70,6 +70,7 @@ def deal(tensors: Mapping[str, Held], group: Group) -> tuple[dict[str, Tensor], 
 
     Returns this process's share, and every tensor's owner.
     """
+    tensors = dict(sorted(tensors.items()))  # Their order may differ between processes.
     total, before, owners = sum(t.shape.numel() for t in tensors.values()), 0, {}
     for name, tensor in tensors.items():
         size = tensor.shape.numel()
