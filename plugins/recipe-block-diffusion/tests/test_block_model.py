@@ -192,6 +192,17 @@ def test_a_text_does_not_depend_on_its_batch(settings, options):
     assert together == [sampler.sample([p], [seed])[0] for seed, p in enumerate(prompts)]
 
 
+@pytest.mark.parametrize("fp32", [True, False])
+def test_sampling_leaves_mixed_precision_unless_told_otherwise(fp32):
+    model, types = build(E2D2), set()
+    model.encoder.layers[0].mlp.register_forward_hook(lambda _, __, out: types.add(out.dtype))
+    sampler = Sampler(model, BlockSampler(8, fp32=fp32), MASK, EOS, frozenset())
+    with torch.autocast("cpu", torch.bfloat16):
+        texts = sampler.sample([words(3, 0), words(6, 1)], [0, 1])
+    assert types == {torch.float32 if fp32 else torch.bfloat16}
+    assert np.array(texts).shape == (2, 8)
+
+
 def test_an_eos_in_the_prompts_last_block_does_not_end_the_text():
     settings = BlockSampler(12, aligned=True)
     sampler = Sampler(build(MODELS["bd3lm"]), settings, MASK, EOS, frozenset({EOS}))

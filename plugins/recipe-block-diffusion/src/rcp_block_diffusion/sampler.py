@@ -120,7 +120,7 @@ class Sampler:
             left = masked.sum(1, keepdim=True)
             if not (most := int(left.max()) if asks else most):
                 return
-            slots = masked.argsort(dim=1, descending=True, stable=True)[:, :most]
+            slots = masked.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
             hidden = reader.denoise(block).take_along_dim(slots[:, :, None], 1)
             uniform = None if draws is None else draws[:, step].gather(1, slots)
             tokens, chances, scores = self._candidates(hidden, history, uniform)
