@@ -47,8 +47,10 @@ class _Tiling(NamedTuple):
 
     def run(self, kernel: Any, *arguments: Any, grid: tuple[int, ...] | None = None) -> None:
         grid = grid or (-(-self.rows // self.tile_rows) * self.across,)
-        warps = min(16, self.tile_rows * self.tile_columns // _WARP_ELEMENTS)
-        _launch(kernel, grid, warps, *arguments, *self)
+        warps = self.tile_rows * self.tile_columns // _WARP_ELEMENTS
+        # Left to choose, the assembler spills the widest rows in order to fit two programs at once.
+        options = {"maxnreg": 192} if warps > 8 else {}
+        _launch(kernel, grid, min(warps, 8), *arguments, *self, **options)
 
 
 def _launch(

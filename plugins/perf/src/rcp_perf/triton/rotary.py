@@ -18,7 +18,7 @@ def rotary(
     HEADS: tl.constexpr,
     out: tl.tensor,
     rows: tl.tensor,
-    half: tl.tensor,
+    half: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
