@@ -171,7 +171,7 @@ def component_class(kind: str, use: str) -> type:
 def checked(kind: str, use: str, loaded: Any) -> type:
     if fault := _fault(kind, loaded):
         raise InputError(f"the {kind} '{use}' {fault}", "docs/plugins.md describes components.")
-    return loaded  # type: ignore[no-any-return]
+    return loaded
 
 
 def implemented_hooks(component: type) -> list[str]:

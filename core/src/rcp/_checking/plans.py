@@ -41,10 +41,11 @@ def plans_alike(splits: Mapping[str, Split]) -> None:
                 f"from the state of step {done}, the plan does not go on with step {done + 1}",
                 "`Step.state` must hold all that `plan` needs for the steps after that one.",
             )
-    if epoch and epoch < count and not math.isclose(steps[epoch - 1].epochs, 1):
+    # An epoch may end in mid-step, so one step more or less is no fault.
+    if epoch and epoch < count and abs(steps[epoch - 1].epochs - 1) > 1 / max(epoch - 1, 1) + 1e-9:
         raise Breach(
             f"after the {epoch} steps of an epoch, `Step.epochs` is {steps[epoch - 1].epochs:g}",
-            'It must be 1 there: train.max_epochs and intervals such as "1ep" go by it.',
+            'It must reach 1 there: train.max_epochs and intervals such as "1ep" go by it.',
         )
     for name in (name for name in splits if name != "train"):
         expected = splits[name].summary.examples

@@ -16,7 +16,7 @@ import tomli_w
 from rcp import _plugins
 from rcp._checking.findings import Breach, NotTried, difference
 from rcp._checking.variants import using, without_dropout
-from rcp._recipe.resolved import Recipe, Stage
+from rcp._recipe.resolved import Component, Recipe, Stage
 from rcp._run.checkpoints import Checkpoint
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
@@ -43,7 +43,8 @@ class Runs:
     def trains(self) -> None:
         self._run(self.stage, self.unbroken, STEPS)
         if skipped := self.unbroken.result()["skipped_steps"]:
-            raise Breach(f"{skipped} of the first updates were skipped:\n{_log(self.unbroken)}")
+            why = _logged(self.unbroken, " skipped (")
+            raise Breach(f"{skipped} of the first updates were skipped:\n{why}")
 
     def resumes_exactly(self) -> None:
         resumed, last = RunFolder(self.scratch / "resumed"), self.unbroken.result()["steps"]
@@ -80,7 +81,7 @@ class Runs:
         self._run(stage, one, STEPS)
         file = self.scratch / "many.toml"
         file.write_text(tomli_w.dumps(self._alone(stage).document()), encoding="utf-8")
-        command = [sys.executable, "-m", "rcp", "run", str(file), f"--out={many.path}"]
+        command = [sys.executable, "-P", "-m", "rcp", "run", str(file), f"--out={many.path}"]
         command += [f"--processes={processes}", f"--stop-after={STEPS}"]
         try:
             child = subprocess.run(
@@ -104,6 +105,14 @@ class Runs:
                 "Look for uses of RANK or WORLD_SIZE, of `hash` or the order of a set of strings,"
                 " and for weights or buffers that are changed outside the optimizer.",
             )
+
+    def is_tracked(self, tracker: Component) -> None:
+        stage = replace(self.stage, components={**self.stage.components, "track": tracker})
+        folder = RunFolder(self.scratch / "tracked")
+        for stop in (STEPS // 2, STEPS):
+            self._run(stage, folder, stop)
+        if warnings := _logged(folder, "warning: the tracker"):
+            raise Breach(warnings)
 
     def _alone(self, stage: Stage) -> Recipe:
         """Decoding and scoring are slow, and have trials of their own."""
@@ -143,9 +152,9 @@ def _checksums(folder: RunFolder) -> dict[str, Any]:
     return json.loads((latest(folder).path / "manifest.json").read_bytes())["files"]
 
 
-def _log(folder: RunFolder) -> str:
+def _logged(folder: RunFolder, words: str) -> str:
     lines = folder.log_file.read_text(encoding="utf-8").splitlines()
-    return "\n".join(line for line in lines if " skipped (" in line)
+    return "\n".join(line for line in lines if words in line)
 
 
 def _error(said: str) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -34,6 +34,8 @@ class Options:
     overrides: Sequence[str] = ()
     processes: int = 2
     prompts: Sequence[str] = ()
+    trackers: Sequence[str] = ()
+    """The plugin's own. No other is told of a trial run."""
 
 
 def check(name: str, options: Options) -> Iterator[Finding]:
@@ -55,6 +57,7 @@ def check(name: str, options: Options) -> Iterator[Finding]:
 
     if not (yield from _entries(name, entries)):
         return
+    options = replace(options, trackers=[e.name for e in entries if e.kind == "track"])
     used: Used = set()
     for recipe in recipes:
         with tempfile.TemporaryDirectory(prefix="rcp-check-") as scratch:
@@ -157,6 +160,10 @@ def _contracts(
         yield trying("scores repeat", partial(probes.scores_repeat, prompts))
     if "generate" in written.components:
         yield trying("texts follow their seeds", partial(probes.texts_follow_seeds, prompts))
+    if "track" in written.components and written["track"].use in options.trackers:
+        yield trying(
+            "the tracker follows a resumed run", partial(runs.is_tracked, written["track"])
+        )
 
     # Each of these would also fail for a breach of one before it, and blame the wrong thing.
     chain: dict[str, Callable[[], None]] = {

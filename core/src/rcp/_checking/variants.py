@@ -30,7 +30,9 @@ def comparable(stage: Stage) -> Stage:
         eval_every=Interval(0),
         save_every=Interval(0),
     )
-    stage = replace(stage, train=train)
+    # A tracker would publish these trial runs.
+    untracked = {kind: one for kind, one in stage.components.items() if kind != "track"}
+    stage = replace(stage, train=train, components=untracked)
     if getattr(stage["engine"].settings, "device", None) == "auto":
         stage = _setting(stage, "engine", device="cpu")
     if stage["kernels"].use == "auto":

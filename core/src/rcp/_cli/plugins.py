@@ -141,7 +141,7 @@ def check(name: str, as_json: bool, **chosen: Any) -> None:
             status = click.style(finding.status, fg=_COLOURS[finding.status])
             click.echo(printable(str(finding)).replace(finding.status, status, 1))
         findings.append(finding)
-    counts = Counter(finding.status for finding in findings)
+    counts: Counter[str] = Counter(finding.status for finding in findings)
     if as_json:
         click.echo(to_json([asdict(finding) for finding in findings], 2), nl=False)
     else:

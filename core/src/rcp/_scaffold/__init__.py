@@ -26,7 +26,12 @@ _USUAL = {
     "kernels": 'use = "plain"',
 }
 _SETTINGS = {"optimizer": "lr = 0.01"}
-_CLASSES = {"generate": "Sampler", "evaluate": "Evaluator", "launch": "Launcher"}
+_CLASSES = {
+    "generate": "Sampler",
+    "evaluate": "Evaluator",
+    "launch": "Launcher",
+    "track": "Tracker",
+}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Flow matching on handwritten digits: the plugin of rcp's tutorial."""

@@ -1,0 +1,5 @@
+from rcp.testing import check_plugin
+
+
+def test_it_keeps_the_contracts():
+    check_plugin("rcp-digits")
