@@ -28,8 +28,10 @@ def attention(
     q, k, v = _padded(query, key, value, queries, keys)
     # Padding is on the right, so causality already hides it from every real query.
     visible = None if causal or keys.is_full else keys.mask[:, None, None, :]
-    if rate > 0 and query.device.type == "cpu":
-        mixed = _with_cheap_dropout(q, k, v, visible, causal, rate)
+    # Torch's fused CPU kernel has no dropout, and trains slowly on short sequences in bf16.
+    short_bf16 = q.dtype == torch.bfloat16 and q.requires_grad and keys.longest <= 256
+    if (rate > 0 or short_bf16) and query.device.type == "cpu":
+        mixed = _unfused(q, k, v, visible, causal, rate)
     else:
         mixed = F.scaled_dot_product_attention(q, k, v, visible, rate, is_causal=causal)
     return queries.unpad(mixed.transpose(1, 2))
@@ -63,10 +65,9 @@ def _padded(
     return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
-def _with_cheap_dropout(
+def _unfused(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, causal: bool, rate: float
 ) -> Tensor:
-    # With dropout, torch leaves its fused CPU kernel anyway, and then uses its slow generator.
     scores = (q @ k.contiguous().transpose(-1, -2)).mul_(q.shape[-1] ** -0.5)
     if causal:
         visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril_()
