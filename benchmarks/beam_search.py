@@ -21,6 +21,8 @@ from typing import Any
 import harness
 
 Translate = Callable[[list[str]], list[str]]
+# `generate` decodes a finished sentence until its whole batch is done, so it may prefer small ones.
+SMALL, SMALL_BATCH_TOKENS = "transformers, small batches", 512
 
 
 def batches(pieces: list[list[Any]], search: Any) -> list[tuple[list[int], int]]:
@@ -142,11 +144,11 @@ def main() -> int:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts")
     parser.add_argument("--lines", type=int, help="translate only the first so many")
-    parser.add_argument("--peer-batch-tokens", type=int, default=0, help="default: the recipe's")
     options = parser.parse_args()
     precision = options.precision
     loaders = {
         "transformers": partial(with_transformers, precision=precision),
+        SMALL: partial(with_transformers, precision=precision),
         "CTranslate2, fp32": partial(with_ctranslate2, compute_type="float32"),
         "CTranslate2, int8": partial(with_ctranslate2, compute_type="int8"),
         "rcp, plain ops": partial(with_rcp, precision=precision, kernels=False),
@@ -159,7 +161,7 @@ def main() -> int:
             subprocess.run([sys.executable, "-m", "rcp", "export", *arguments], check=True)
         contenders = {}
         for name, load in loaders.items():
-            size = 0 if name.startswith("rcp") else options.peer_batch_tokens
+            size = SMALL_BATCH_TOKENS if name == SMALL else 0
             arguments = [load, options, scratch, scratch / f"{name}.txt", size]
             contenders[name] = partial(harness.isolated, speed, *arguments)
         found = harness.compare(contenders, options.rounds)
@@ -172,7 +174,8 @@ def main() -> int:
         same = sum(map(str.__eq__, lines, texts["rcp"])) / len(lines)
         bleu = sacrebleu.corpus_bleu(lines, [references]).score
         print(f"{name:<28}BLEU {bleu:.2f}, {same:.1%} of lines the same as rcp's")
-    ratio = found["rcp"].tokens_per_second / found["transformers"].tokens_per_second
+    peer = max(found[name].tokens_per_second for name in ("transformers", SMALL))
+    ratio = found["rcp"].tokens_per_second / peer
     return 0 if harness.target("beam search", ratio, 2.5) else 1
 
 

@@ -87,6 +87,7 @@ def main() -> int:
     # The Trainer sorts 50 batches at a time, so only a multiple of 50 sees all lengths alike.
     parser = harness.options(__doc__, steps=50)
     parser.add_argument("data", help="the Multi30k folder")
+    parser.add_argument("--no-plain", action="store_true", help="leave out the plain ops")
     options = parser.parse_args()
 
     def rcp(kernels: str, steps: int = options.steps, keep: Path | None = None) -> Any:
@@ -102,9 +103,14 @@ def main() -> int:
             "rcp, plain ops": partial(rcp, "plain"),
             "rcp": partial(rcp, "auto"),
         }
-        peer, plain, ours = harness.compare(contenders, options.rounds).values()
+        if options.no_plain:
+            del contenders["rcp, plain ops"]
+        peer, *plain, ours = harness.compare(contenders, options.rounds).values()
     met = [
-        harness.target("plain ops", plain.tokens_per_second / peer.tokens_per_second, 1.5),
+        *(
+            harness.target("plain ops", m.tokens_per_second / peer.tokens_per_second, 1.5)
+            for m in plain
+        ),
         harness.target("speed", ours.tokens_per_second / peer.tokens_per_second, 2.2),
         harness.target("peak memory", ours.peak_bytes / peer.peak_bytes, at_most=0.6),
     ]

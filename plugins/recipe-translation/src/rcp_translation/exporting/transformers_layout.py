@@ -34,6 +34,7 @@ _PARTS = {
 def write(model: EncoderDecoder, folder: Path) -> None:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     settings, search = model.settings, BeamSearch()
     ids = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
     stacks: dict[str, Any] = {}
