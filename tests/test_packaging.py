@@ -241,5 +241,5 @@ def test_the_code_in_the_tutorial_is_quoted_from_its_plugin():
     quotes = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
     assert quotes
     for quote in quotes:
-        forms = (quote, textwrap.indent(quote, " " * 4))
+        forms = [textwrap.indent(quote, " " * indent) for indent in (0, 4, 8)]
         assert any(form in source for form in forms for source in sources), quote
