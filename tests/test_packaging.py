@@ -240,6 +240,7 @@ def test_the_code_in_the_tutorial_is_quoted_from_its_plugin():
     page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
     quotes = re.findall(r"```(?:python|toml)\n(.*?)```", page, re.DOTALL)
     assert quotes
-    for quote in quotes:
+    # The formatter puts two blank lines between methods that are quoted without their class.
+    for quote in (quote.replace("\n\n\n", "\n\n") for quote in quotes):
         forms = [textwrap.indent(quote, " " * indent) for indent in (0, 4, 8)]
         assert any(form in source for form in forms for source in sources), quote
