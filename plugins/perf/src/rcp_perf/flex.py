@@ -37,7 +37,7 @@ def span_attention(
     )
     if not fits:
         return PLAIN.span_attention(query, key, value, queries, keys, spans)
-    kernel = flex_attention if torch.compiler.is_compiling() else _compiled()
+    kernel: Any = flex_attention if torch.compiler.is_compiling() else _compiled()
     return through(kernel, query.to(dtype), key.to(dtype), value.to(dtype), queries, keys, spans)
 
 
@@ -59,7 +59,9 @@ def through(
 @functools.cache
 def _compiled() -> Callable[..., Any]:
     # With `fullgraph`, a failure is an error, and not a silent fall to holding all the scores.
-    return torch.compile(flex_attention, fullgraph=True)
+    compiled = torch.compile(flex_attention, fullgraph=True)
+    # Each number of runs compiles apart for training, evaluation and sampling: more than torch's 8.
+    return torch._dynamo.config.patch(recompile_limit=64)(compiled)
 
 
 def _shared_mask(queries: Packing, keys: Packing, spans: Tensor) -> BlockMask:

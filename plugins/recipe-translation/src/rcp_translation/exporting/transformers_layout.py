@@ -36,7 +36,7 @@ def write(model: EncoderDecoder, folder: Path) -> None:
 
     transformers.logging.disable_progress_bar()
     settings, search = model.settings, BeamSearch()
-    ids = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
+    ids: dict[str, Any] = {"pad_token_id": PAD, "eos_token_id": EOS, "decoder_start_token_id": EOS}
     stacks: dict[str, Any] = {}
     for stack in ("encoder", "decoder"):
         stacks[f"{stack}_layers"] = len(getattr(model, stack))
