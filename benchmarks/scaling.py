@@ -97,7 +97,7 @@ def estimate() -> None:
 
 
 def main() -> int:
-    parser = harness.options(__doc__, steps=10)
+    parser = harness.options(__doc__, steps=4)
     parser.add_argument("--data", help="a corpus, such as path/to/multi30k/train")
     parser.add_argument("--batches", type=int, default=4, help="length buckets in an update")
     parser.add_argument("--engine", choices=("ddp", "fsdp", "deepspeed"), default="ddp")

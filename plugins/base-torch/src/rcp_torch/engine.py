@@ -165,8 +165,8 @@ class TorchEngine:
 
     def load_weights(self, folders: Sequence[Path], ema: bool) -> None:
         stems = ("ema", "model") if ema else ("model",)
-        sources = [ChainMap(*(StoredTensors(f, stem) for stem in stems)) for f in folders]  # type: ignore[arg-type]
-        self._assign(sources, str(folders[-1]))
+        stored: list[list[Any]] = [[StoredTensors(f, stem) for stem in stems] for f in folders]
+        self._assign([ChainMap(*layers) for layers in stored], str(folders[-1]))
 
     def set_weights(self, weights: Mapping[str, Any], source: str) -> None:
         self._assign([weights], source)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 import rcp
 
@@ -39,8 +41,8 @@ class Group:
         if launched_processes() == 1:
             return
         try:
-            store, self.rank, self.processes = next(dist.rendezvous("env://", timeout=_JOINING))
-            store = dist.PrefixStore(self._agree_on_name(store), store)
+            store, self.rank, self.processes = next(rendezvous("env://", timeout=_JOINING))
+            store = PrefixStore(self._agree_on_name(store), store)
         except (ValueError, TimeoutError, dist.DistError) as error:
             raise rcp.RunError(
                 f"the processes could not meet: {str(error).splitlines()[0]}",
@@ -97,7 +99,7 @@ class Group:
             self.gather(None)
             dist.destroy_process_group()
 
-    def _agree_on_name(self, store: dist.Store) -> str:
+    def _agree_on_name(self, store: Store) -> str:
         """A name that is new to the store, which torchrun keeps over a restart.
 
         The dead processes' addresses are still in it, and nodes may count restarts differently.

@@ -33,8 +33,10 @@ class Layout(Protocol):
     """All processes call the same methods in the same order, unless a method says otherwise."""
 
     optimizer: Optimizer
-    parameters: Mapping[str, Held]
-    """What this process holds of each parameter, by name. Writing to one sets the weights."""
+
+    @property
+    def parameters(self) -> Mapping[str, Held]:
+        """What this process holds of each parameter, by name. Writing to one sets the weights."""
 
     def parameters_changed(self) -> None:
         """Called after `parameters` have been written to."""

@@ -51,7 +51,7 @@ class Objective(nn.Module):
         for name, value in figures.items():
             wide = value.detach().double() if isinstance(value, Tensor) else value
             self._figures[name] = self._figures.get(name, 0.0) + (wide if counted else 0.0)
-        return loss.sum  # type: ignore[no-any-return]
+        return loss.sum
 
     def take_totals(self, group: Group) -> rcp.Totals:
         """The figures of all processes since the last call. This waits for the device."""

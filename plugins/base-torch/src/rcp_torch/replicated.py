@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from rcp_torch import stepping, tensor_files
@@ -87,7 +88,7 @@ class _Buckets:
         self.sent = 0
 
 
-def _add_bucket(buckets: _Buckets, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _add_bucket(buckets: _Buckets, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     """A sum, where DDP would take the mean: the loss's weight already holds the divisor."""
     buckets.known[bucket.index()] = bucket.buffer()
     work = dist.all_reduce(bucket.buffer(), async_op=True)

@@ -32,7 +32,7 @@ class StoredTensors(Mapping[str, Tensor]):
         self._handles = {name: handle for handle in handles for name in handle.keys()}  # noqa: SIM118
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._handles[name].get_tensor(name)  # type: ignore[no-any-return]
+        return self._handles[name].get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._handles
