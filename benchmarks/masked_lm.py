@@ -62,7 +62,7 @@ def trainer(folder: Path, options: argparse.Namespace) -> float:
 
 
 def main() -> int:
-    parser = harness.options(__doc__, steps=30)
+    parser = harness.options(__doc__, steps=20)
     parser.add_argument("data", nargs="?", default="demo://python:train", help="JSONL documents")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()

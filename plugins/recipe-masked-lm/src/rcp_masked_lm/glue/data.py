@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,6 +28,7 @@ from rcp_text.tokenizer import chunks
 from rcp_text.vocabulary import Vocabulary
 
 _LABELS_FILE = "labels.json"
+_FLAWS = ("cut to sequence_tokens", "with an empty text")
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class LabelledData:
     def _prepare(self, name: str, tables: Sequence[Table]) -> Examples:
         settings, seed = self.settings, self._context.seed
         key = [self._key(tables), self.labels, self.vocabulary.fingerprint, self.sequence_tokens]
-        folder = cached("labelled-1", key, lambda new: self._write(tables, new), self._context.log)
+        folder = cached("labelled-2", key, lambda new: self._write(tables, new), self._context.log)
         labels = mapped(folder / "labels", "float32")
         if not len(labels):
             raise rcp.InputError(f"data.{name} has no example", "Check its files.")
@@ -145,16 +145,17 @@ class LabelledData:
                 found = np.bincount(labels[chosen], minlength=len(self.labels)).tolist()
                 counts |= {f"labelled {c}": n for c, n in zip(self.labels, found, strict=True)}
         counts["more left out by train_examples"] = len(labels) - len(chosen)
-        counts |= json.loads((folder / "counts.json").read_bytes())
+        flaws = mapped(folder / "flaws", "bool").reshape(-1, len(_FLAWS))[chosen]
+        counts |= dict(zip(_FLAWS, flaws.sum(0).tolist(), strict=True))
         summary = rcp.Summary(digest([key, len(chosen)]), len(chosen), steps, counts)
         return Examples(summary, ids, types, labels, chosen, shuffle, self)
 
     def _write(self, tables: Sequence[Table], folder: Path) -> None:
-        counts: Counter[str] = Counter()
         with (
             SequenceWriter(folder / "ids", self.vocabulary.size) as ids,
             SequenceWriter(folder / "types", 2) as types,
             (folder / "labels").open("wb") as labels,
+            (folder / "flaws").open("wb") as flaws,
         ):
             for chunk in chunks(examples(tables, self.labels), 2000):
                 texts, values = zip(*chunk, strict=True)
@@ -162,6 +163,5 @@ class LabelledData:
                 ids.extend([encoding.ids for encoding in encodings])
                 types.extend([encoding.type_ids for encoding in encodings])
                 labels.write(np.array(values, dtype=np.float32).tobytes())
-                counts["cut to sequence_tokens"] += sum(bool(e.overflowing) for e in encodings)
-                counts["with an empty text"] += sum(not all(map(str.strip, t)) for t in texts)
-        (folder / "counts.json").write_text(json.dumps(counts))
+                for encoding, row in zip(encodings, texts, strict=True):
+                    flaws.write(bytes([bool(encoding.overflowing), not all(map(str.strip, row))]))
