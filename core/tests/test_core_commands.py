@@ -82,6 +82,7 @@ def test_the_run_folder_holds_what_the_contract_names(cli):
     assert (found["status"], found["steps"], found["parameters"]) == ("finished", 12, 25)
     assert found["metrics"]["valid"]["loss"] == rows(folder, "valid")[-1]["loss"]
     assert "torch" in found["versions"]
+    assert "pytest" not in found["versions"]
     assert found["data"]["train"]["fingerprint"]
 
 
@@ -93,6 +94,10 @@ def test_the_stored_recipe_runs_again_without_the_original_files(cli):
     Path("first").rename("moved")
     cli("run", "moved/recipe.toml", "--out=second")
     assert result("second")["metrics"] == result("moved")["metrics"]
+
+
+def test_no_kernel_is_built_for_a_model_that_takes_no_ops(cli):
+    assert "kernels: none" in cli("run", TOY, set={"kernels.use": "auto"}).err
 
 
 def test_a_finished_run_is_only_reported(cli):

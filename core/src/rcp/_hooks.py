@@ -3,6 +3,8 @@
 An implementation takes any subset of a hook's arguments, by name.
 """
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

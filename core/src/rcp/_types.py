@@ -113,7 +113,7 @@ class Loss:
     """One micro-batch's loss."""
 
     sum: Any
-    """A scalar tensor in nats: a sum over the examples, never a mean."""
+    """A scalar tensor: a sum over the examples, never a mean. A likelihood is in nats."""
     metrics: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     """Further figures, each a sum and its divisor. Every micro-batch gives the same names."""
 

@@ -40,7 +40,7 @@ UNITS: dict[str, dict[str, int]] = {
 def operational(default: T = MISSING) -> T:  # type: ignore[assignment]
     """Declare a setting that cannot change the trained weights, so a resumed run may change it."""
     declared: Any = field(default=default, metadata={"operational": True})
-    return declared  # type: ignore[no-any-return]
+    return declared
 
 
 def amount(value: object, kind: str) -> float | None:

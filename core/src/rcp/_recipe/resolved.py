@@ -34,6 +34,9 @@ class Component:
     def implements(self, hook: str) -> bool:
         return bool(getattr(self._hooks, hook).get_hookimpls())
 
+    def takes(self, hook: str, argument: str) -> bool:
+        return any(argument in i.argnames for i in getattr(self._hooks, hook).get_hookimpls())
+
     def call(self, hook: str, **arguments: Any) -> Any:
         try:
             return getattr(self._hooks, hook)(**arguments)

@@ -35,7 +35,7 @@ def recipe_schema() -> dict[str, Any]:
     stages = {"type": "array", "items": stage, "description": "Each overlays the base tables."}
     profile = _table({"seed": head["seed"], "stages": stages, **tables})
     bundled = [entry.name for entry in _plugins.of_kind("recipe")]
-    top = {
+    top: dict[str, Any] = {
         "extends": {
             "description": "The path or bundled name of the recipe that this one changes.",
             "anyOf": [*({"const": name} for name in bundled), {"type": "string"}],

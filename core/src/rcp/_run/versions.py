@@ -19,7 +19,8 @@ def versions(recipe: Recipe) -> dict[str, str]:
     libraries = {}
     for owner in ("rcp", *plugins):
         for distribution in importlib.metadata.distributions(name=owner):
-            for name in (re.split(r"[^\w.-]", line)[0] for line in distribution.requires or ()):
+            needs = (n for n in distribution.requires or () if not re.search(r"tests?['\"]", n))
+            for name in (re.split(r"[^\w.-]", need)[0] for need in needs):
                 if name.replace("-", "_") in sys.modules:
                     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                         libraries[name] = importlib.metadata.version(name)

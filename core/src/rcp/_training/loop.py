@@ -68,11 +68,11 @@ class Loop:
                     self.console.show(fraction, f"step {state.step:,}  evaluating")
                     self._validate()
 
-                leaving = signalled or state.step == self.stop_after
-                leaving = leaving or limits.end_reason(train, state)
+                stopped = signalled > 0 or state.step == self.stop_after
+                leaving = stopped or limits.end_reason(train, state) is not None
                 is_best = state.best_step == state.step
                 if leaving or is_best or moment.is_due(train.save_every, before):
-                    saver.save(state, wait=bool(leaving))
+                    saver.save(state, wait=leaving)
                 if leaving:
                     return next(filter(None, engine.gather(self.signal())), None)
 

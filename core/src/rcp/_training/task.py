@@ -32,24 +32,27 @@ class Task:
         """
         self.stage, self.data, self.engine, self.context = stage, data, engine, context
         same_device = recorded and recorded.get("device") == engine.device
-        ops = stage["kernels"].call(
-            "build_ops",
-            device=engine.device,
-            precision=engine.precision,
-            recorded=recorded["kernels"] if recorded and same_device else None,
-            context=context,
-        )
+        ops = None
+        # Finding the fastest kernels means compiling and checking them.
+        if stage["kernels"].use != "auto" or stage["model"].takes("build_model", "ops"):
+            ops = stage["kernels"].call(
+                "build_ops",
+                device=engine.device,
+                precision=engine.precision,
+                recorded=recorded["kernels"] if recorded and same_device else None,
+                context=context,
+            )
         engine.seed(derive_seed(context.seed, "weights"))
         with engine.building(fresh):
             model = stage["model"].call(
                 "build_model", data=data, ops=ops, context=context, fresh=fresh
             )
         self.parameters = engine.adopt(model, self._loss)
-        self.choices = {
+        self.choices: dict[str, Any] = {
             "device": engine.device,
             "processes": engine.processes,
             "precision": engine.precision,
-            "kernels": dict(ops.choices),
+            "kernels": dict(ops.choices) if ops else {},
         }
         self.cap = Cap(stage.train.micro_batch_tokens, engine, self.choices, recorded, context.log)
 
