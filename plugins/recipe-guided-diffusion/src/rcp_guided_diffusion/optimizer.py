@@ -25,7 +25,7 @@ class OldAdamW(torch.optim.AdamW):
             group["lr"] *= kept
             group["weight_decay"] /= kept
         try:
-            return super().step(closure)  # type: ignore[no-untyped-call]
+            return super().step(closure)
         finally:
             for group, values in zip(self.param_groups, written, strict=True):
                 group.update(values)
