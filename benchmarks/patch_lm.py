@@ -62,7 +62,7 @@ def trainer(run: Path, options: argparse.Namespace) -> float:
 def main() -> int:
     parser = harness.options(__doc__, steps=10)
     parser.add_argument("data", help="JSONL shards, as a glob in quotes")
-    parser.add_argument("--accumulate", type=int, default=4, help="the Trainer's micro-batches")
+    parser.add_argument("--accumulate", type=int, default=2, help="the Trainer's micro-batches")
     options = parser.parse_args()
 
     def rcp(more: dict[str, Any], steps: int = options.steps, keep: Path | None = None) -> Any:
