@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig
 
 import rcp
@@ -16,7 +17,7 @@ from rcp_guided_diffusion.loading import CLASSIFIER, load_frozen
 from rcp_text.pretrained import fetching
 from rcp_text.tokenizer import chunks
 
-_ROWS = 32
+_ROWS, _LANGUAGE_MODEL_ROWS = 32, 8
 
 
 class Verdicts(NamedTuple):
@@ -41,13 +42,18 @@ class Judge:
         return self._map(pooled, texts)
 
     def token_probabilities(self, texts: Sequence[str]) -> list[float]:
-        """Each text's geometric mean. One text at a time, since its logits are large."""
+        """The geometric mean of each text's."""
         start = self._tokenizer.bos_token_id
         start = self._tokenizer.eos_token_id if start is None else start
-        values = []
-        for row in self._tokenizer(list(texts), add_special_tokens=False).input_ids:
-            ids = torch.tensor([[start, *row][: self._limit]], device=self.model.device)
-            values.append(float((-self.model(ids, labels=ids).loss).exp()) if row else 0.0)
+        encoded = self._tokenizer(list(map(str, texts)), add_special_tokens=False).input_ids
+        values: list[float] = []
+        for rows in chunks(encoded, _LANGUAGE_MODEL_ROWS):
+            # Padding on the right needs no mask in a causal model.
+            ids = [torch.tensor([start, *row][: self._limit]) for row in rows]
+            padded = pad_sequence(ids, batch_first=True).to(self.model.device)
+            for row, logits in zip(ids, self.model(padded).logits, strict=True):
+                loss = F.cross_entropy(logits[: len(row) - 1], row[1:].to(logits.device))
+                values.append(float((-loss).exp()) if len(row) > 1 else 0.0)
         return values
 
     def _map(self, apply: Callable[[Any], Tensor], *columns: Sequence[str]) -> Tensor:
