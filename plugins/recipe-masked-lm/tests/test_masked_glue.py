@@ -122,7 +122,9 @@ def test_own_labels_become_numbers(written, settings, classes, numbers, tmp_path
     [
         (["pos", "neg", "Pos"], {}, "own.jsonl:3: the label 'Pos' was spelt 'pos'"),
         ([1, 0, 1.0], {}, "spelt '1'"),
-        (["pos", " "], {}, "own.jsonl:2: the label is empty"),
+        (["pos", " "], {}, "own.jsonl:2: the label '' is no class"),
+        ([0, 1, float("nan")], {}, "own.jsonl:3"),
+        (["caf\u00e9", "tea", "cafe\u0301."], {}, "was spelt"),
         ([1, 2.5], {}, "data.regression"),
         (["pos", "pos"], {}, "1 class"),
         ([0], {"labels": ("1", "2")}, "not one of 1, 2"),

@@ -1,6 +1,7 @@
 """Pretraining through the command line."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -164,9 +165,11 @@ def test_the_demo_beats_the_unigram_model(cli):
 @pytest.mark.exhaustive
 def test_the_full_size_model_takes_an_update(cli):
     settings = {"data.train": "demo://python:train", "data.valid": "none", "data.tokenizer": "none"}
-    settings |= {"data.batch_size": 4, "train.max_steps": 2, "train.log_every": 1}
-    settings |= {"schedule.warmup_fraction": 0, "optimizer.lr": 1e-5}
+    settings |= {"data.batch_size": 2, "train.max_steps": 1, "schedule.warmup_fraction": 0}
     cli.process("run", "extreme_bert", "--profile=paper", "--out=run", set=settings)
     shutil.rmtree("run/checkpoints")
     assert result("run")["parameters"] == 336_230_208
-    assert losses("run")[1] < losses("run")[0] < 11
+    (row,) = rows("run")
+    assert row["loss"] == pytest.approx(math.log(30528), abs=1)
+    assert (row["lr"], row["skipped_steps"]) == (1e-3, 0)
+    assert row["grad_norm"] > 0

@@ -102,7 +102,7 @@ class OptimizerConf(_Conf, optimizers.AdamSettings):
 
     @rcp.hookimpl
     def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
-        return self._optimizer.build_optimizer(parameters)  # type: ignore[no-any-return]
+        return self._optimizer.build_optimizer(parameters)
 
 
 def _read(path: str) -> str:

@@ -71,7 +71,7 @@ def export(model: nn.Module, data: Any, format: str | None, folder: Path) -> str
             f"this model has no format '{format}'", "Use transformers or safetensors."
         )
     vocabulary: Vocabulary = data.vocabulary
-    loader = transformers.AutoModelForSequenceClassification
+    loader: Any = transformers.AutoModelForSequenceClassification
     if isinstance(model, MaskedLm):
         loader = transformers.AutoModelForMaskedLM
     with fetching(str(vocabulary.folder), "the tokenizer"):
@@ -91,7 +91,7 @@ def export(model: nn.Module, data: Any, format: str | None, folder: Path) -> str
     return f"{type(loaded).__name__}, for {loader.__name__}; its logits agree within {error:.0e}"
 
 
-def _stock(model: Classifier | MaskedLm, data: Any, loader: Any) -> Any:
+def _stock(model: Any, data: Any, loader: Any) -> Any:
     settings = model.encoder.settings
     if not (model_type := _MODEL_TYPES.get((settings.norm, settings.embedding_norm))):
         raise rcp.InputError(

@@ -25,7 +25,7 @@ def fill_masks(
 ) -> list[str]:
     """A line without a mask comes back as it is."""
     tokenizer, mask_id = wrapping(vocabulary), special(vocabulary, "mask")
-    mask, limit = tokenizer.id_to_token(mask_id), model.encoder.settings.max_positions
+    mask, limit = str(tokenizer.id_to_token(mask_id)), model.encoder.settings.max_positions
     lines = [prompt.replace("[MASK]", mask) for prompt in prompts]
     asked = [number for number, line in enumerate(lines) if mask in line]
     encodings = tokenizer.encode_batch([lines[number] for number in asked])

@@ -90,7 +90,7 @@ def _spelt(row: Corrupted, vocabulary: Vocabulary | None) -> list[tuple[str, boo
     for place, shown in enumerate(row.ids.tolist()):
         spans.append((f"{' ' * bool(place)}{piece(shown)}", False))
         if place in targets:
-            spans.append((piece(targets[place]), True))
+            spans.append((str(piece(targets[place])), True))
     return spans
 
 

@@ -10,7 +10,7 @@ from collections import ChainMap
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 import rcp
 from rcp_masked_lm.components import Bert, require_positions
@@ -84,7 +84,7 @@ def build(
     if run:
         context.log(f"Taking the encoder from {', '.join(map(str, run.checkpoints))}.")
         wanted = {n: t for n, t in distinct_state(model).items() if n.startswith(inherited)}
-        stored = [
+        stored: list[ChainMap[str, Tensor]] = [
             ChainMap(StoredTensors(folder, "ema"), StoredTensors(folder, "model"))  # type: ignore[arg-type]
             for folder in run.checkpoints
         ]

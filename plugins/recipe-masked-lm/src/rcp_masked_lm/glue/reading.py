@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -16,6 +17,7 @@ from rcp_text.locations import format_of, listed
 from rcp_text.records import Records
 
 _MOST_CLASSES = 1000
+_MISSING = ("", "nan", "inf", "-inf")
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,11 @@ def found_labels(tables: Sequence[Table]) -> tuple[str, ...]:
         for index, row in enumerate(table.rows()):
             label, fault = row[-1].strip(), ""
             number = _number(label)
-            earlier = spellings.setdefault(label.casefold() if number is None else number, label)
-            if not label:
+            folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+            earlier = spellings.setdefault(folded if number is None else number, label)
+            if folded in _MISSING:
                 raise rcp.InputError(
-                    f"{table.place(index)}: the label is empty", "Mend the record."
+                    f"{table.place(index)}: the label '{label}' is no class", "Mend the record."
                 )
             if earlier != label:
                 fault = f"the label '{label}' was spelt '{earlier}' before"
