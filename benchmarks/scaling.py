@@ -1,5 +1,7 @@
 """Two one-thread processes against one, on the same updates of translation's laptop model.
 
+Two unrelated runs side by side show the most that the machine can give.
+
 With --estimate, it instead counts the operations and the bytes sent in one update of the full
 Transformer big, and from those estimates the time of an update on 8 to 64 GPUs.
 """
@@ -10,7 +12,8 @@ import multiprocessing
 import os
 import sys
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -96,10 +99,16 @@ def estimate() -> None:
         print(f"{gpus:>5}{computing:>11.0f}" + "".join(f"{span:>12}" for span in spans))
 
 
+def side_by_side(run: Callable[[], harness.Measurement]) -> harness.Measurement:
+    with ThreadPoolExecutor(2) as pool:
+        both = [started.result() for started in [pool.submit(run), pool.submit(run)]]
+    return harness.Measurement(sum(m.tokens_per_second for m in both), both[0].peak_bytes)
+
+
 def main() -> int:
     parser = harness.options(__doc__, steps=4)
     parser.add_argument("--data", help="a corpus, such as path/to/multi30k/train")
-    parser.add_argument("--batches", type=int, default=4, help="length buckets in an update")
+    parser.add_argument("--batches", type=int, default=2, help="length buckets in an update")
     parser.add_argument("--engine", choices=("ddp", "fsdp", "deepspeed"), default="ddp")
     parser.add_argument("--estimate", action="store_true")
     options = parser.parse_args()
@@ -116,7 +125,8 @@ def main() -> int:
     run = partial(harness.rcp_training, "wmt_big", warmup=options.warmup, steps=options.steps)
     two = partial(run, {**settings, "engine.use": options.engine}, processes=2)
     contenders = {"one process": partial(run, settings), f"two processes, {options.engine}": two}
-    alone, together = harness.compare(contenders, options.rounds).values()
+    contenders["two unrelated runs"] = partial(side_by_side, partial(run, settings))
+    alone, together, _ = harness.compare(contenders, options.rounds).values()
     ratio = together.tokens_per_second / alone.tokens_per_second
     return 0 if harness.target("two processes", ratio, 1.7) else 1
 
