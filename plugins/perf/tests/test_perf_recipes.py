@@ -2,8 +2,10 @@
 
 import gzip
 import json
+from functools import partial
 
 import pytest
+import torch
 
 from harness import ROOT, losses, result, rows, tensors
 
@@ -57,8 +59,10 @@ def test_two_sharded_processes_follow_one_plain_process(train, cli):
     assert losses("two") == pytest.approx(losses("one"), rel=1e-4)
 
 
-@pytest.mark.exhaustive
-def test_compiled_blocks_follow_plain_ones(train):
+@pytest.mark.slow
+def test_compiled_blocks_follow_plain_ones(train, monkeypatch):
+    # Tracing is what involves the kernels. Generating code for the rest would take minutes.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     train("plain", **{"kernels.use": "plain"})
     train("compiled", **{"engine.compile": True})
     assert losses("compiled") == pytest.approx(losses("plain"), rel=1e-4)
