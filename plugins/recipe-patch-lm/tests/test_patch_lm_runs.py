@@ -209,7 +209,7 @@ def test_the_demo_learns_more_than_word_counts(cli):
     assert result("run")["metrics"]["valid"]["loss"] < unigram - 1
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_full_size_model_takes_an_update(cli, short_text):
     settings = {**short_text, "data.valid": "none", "data.tokenizer": "none"}
     settings |= {"data.patch_size": 4, "data.sequence_tokens": 64, "data.batch_tokens": 64}
