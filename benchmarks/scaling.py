@@ -2,7 +2,7 @@
 
 Two unrelated runs side by side show the most that the machine can give.
 
-With --estimate, it instead counts the operations and the bytes sent in one update of the full
+With --estimate, it instead counts the operations and the bytes sent in one update of
 Transformer big, and from those estimates the time of an update on 8 to 64 GPUs.
 """
 
@@ -28,10 +28,12 @@ GPUS_PER_NODE = 8
 SENTENCES, SENTENCE_TOKENS = 2, 30
 
 
-def count_update(rank: int, address: tuple[str, int]) -> dict[str, dict[str, float]]:
-    """For each engine: operations per target token, and bytes through each kind of collective."""
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
+def count_update(rank: int, ports: list[int]) -> dict[str, dict[str, float]]:
+    """For each engine: parameters, operations for a target token, and bytes round the ring.
+
+    They are counted at full width with one and with two layers, and every further layer is alike.
+    """
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
     import torch
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
@@ -59,21 +61,26 @@ def count_update(rank: int, address: tuple[str, int]) -> dict[str, dict[str, flo
             return op(*args, **kwargs or {})
 
     tables = rcp.read_recipe("wmt_big").settings
-    settings = Transformer(**{k: v for k, v in tables["model"].items() if k != "use"})
+    sizes = {key: value for key, value in tables["model"].items() if key != "use"}
     ids = torch.randint(4, 1000, (SENTENCES * SENTENCE_TOKENS,))
     packing = Packing.of([SENTENCE_TOKENS] * SENTENCES)
-    batch, counts = Batch(ids, packing, ids, ids, packing), {}
-    for name, component in (("ddp", Ddp(device="cpu")), ("fsdp", Fsdp(device="cpu"))):
-        engine = component.build_engine("fp32")
+
+    def count(engine: rcp.Engine, layers: int) -> dict[str, float]:
+        settings = Transformer(**sizes | {"encoder_layers": layers, "decoder_layers": layers})
         model = EncoderDecoder(settings, tables["data"]["vocab_size"], Ops())
         parameters = engine.adopt(model, LabelSmoothed().loss)
         engine.start_training(lambda named: torch.optim.SGD(named.values(), 0.0), 0.0, 0.0)
         sent.clear()
         with Collectives(), FlopCounterMode(display=False) as operations:
-            engine.update([batch], 1.0, 1.0)
-        flops = operations.get_total_flops() / len(ids)
-        counts[name] = {"parameters": parameters, "flops": flops, **sent}
-        del model
+            engine.update([Batch(ids, packing, ids, ids, packing)], 1.0, 1.0)
+        return {"parameters": parameters, "flops": operations.get_total_flops() / len(ids), **sent}
+
+    counts, further = {}, sizes["encoder_layers"] - 1
+    for port, (name, component) in zip(ports, {"ddp": Ddp, "fsdp": Fsdp}.items(), strict=True):
+        os.environ["MASTER_PORT"] = str(port)
+        engine = component(device="cpu").build_engine("fp32")
+        one, two = count(engine, 1), count(engine, 2)
+        counts[name] = {key: one[key] + further * (two[key] - one[key]) for key in one}
         engine.close()
     return counts
 
@@ -82,7 +89,9 @@ def estimate() -> None:
     import rcp
 
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        counts, _ = pool.map(count_update, (0, 1), [rcp.Nodes().endpoint()] * 2)
+        counts, _ = pool.map(
+            count_update, (0, 1), [[rcp.Nodes().endpoint()[1] for _ in range(2)]] * 2
+        )
     for name, count in counts.items():
         print(
             f"measured, {name}: {count['parameters']:,} parameters,"
