@@ -100,7 +100,7 @@ def test_every_format_gives_the_same_records(folder):
         "A.JSONL": "\n\n".join(written),
         "array.jsonl": json.dumps(objects, indent=2),
         "nested.jsonl": "\n".join(json.dumps({"translation": item}) for item in objects),
-        "header.tsv": f"\nen\tde\n{table}\n",
+        "header.tsv": f"\nen\tde\n{table}\t\n\n",
         "bare.tsv": table,
         "upper.tsv": f"EN\tDe\n{table}",
     }

@@ -61,7 +61,7 @@ def _tsv_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
     """
     all_quoted = None
     for number, line in enumerate(read_lines(path), 1):
-        if not line.strip(" "):
+        if not line.strip(" \t"):
             continue
         cells = line.split("\t")
         if all_quoted is None:
@@ -80,6 +80,6 @@ def _csv_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     reader = csv.reader((line + "\n" for line in read_lines(path)), strict=True)
     try:
-        yield from ((reader.line_num, cells) for cells in reader if cells)
+        yield from ((reader.line_num, cells) for cells in reader if any(cells))
     except csv.Error as error:
         raise rcp.InputError(f"{path}:{reader.line_num}: {error}", "Check its quotes.") from None
