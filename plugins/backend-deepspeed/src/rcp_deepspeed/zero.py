@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -147,6 +148,8 @@ def _join(device: torch.device) -> Any:
     os.environ.setdefault("LOCAL_RANK", "0")
     logger = logging.getLogger("DeepSpeed")
     logger.addFilter(_is_worth_showing)
+    # DeepSpeed's own calls, about which a user can do nothing.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     import deepspeed
 
     # Its shared-memory kernel takes a minute to compile, and leaves files in /dev/shm.
