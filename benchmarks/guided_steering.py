@@ -61,6 +61,7 @@ def main() -> int:
     parser.add_argument("test", help="held-out texts, in the form of the run's data")
     parser.add_argument("--strengths", type=float, nargs="+", default=[30, 100, 300])
     parser.add_argument("--out", type=Path, default=Path("runs/steering"), help="kept and reused")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
 
     judge = trained_judge(options.run, options.out)
@@ -69,7 +70,7 @@ def main() -> int:
         file = options.out / f"strength-{strength:g}.json"
         if not file.exists():
             found = call(
-                *("eval", options.run, "--json"),
+                *("eval", options.run, "--json", *(f"--set={flag}" for flag in options.set)),
                 data={"test": options.test},
                 generate={"strength": strength},
                 evaluate={"classifier": judge},
