@@ -26,7 +26,7 @@ class Bleu:
     def evaluate(
         self, data: HasTexts, split: str, generate: Callable[[Sequence[str]], list[str]]
     ) -> rcp.Scores:
-        from sacrebleu.metrics import BLEU
+        from sacrebleu.metrics.bleu import BLEU
 
         samples = generated(data, split, generate, self.valid_examples)
         outputs, references = [s.output for s in samples], [s.reference for s in samples]
