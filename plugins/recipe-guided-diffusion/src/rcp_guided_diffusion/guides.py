@@ -75,7 +75,7 @@ class ClassifierGuide(Guide):
         return (self._logits(self.words[ids], ids != PAD).argmax(-1) == goals).tolist()
 
     def _logits(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        return self.model(inputs_embeds=vectors, attention_mask=mask).logits  # type: ignore[no-any-return]
+        return self.model(inputs_embeds=vectors, attention_mask=mask).logits
 
 
 @dataclass

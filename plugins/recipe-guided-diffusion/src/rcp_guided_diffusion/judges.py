@@ -113,7 +113,7 @@ def similarity(
     name: str, device: torch.device, outputs: Sequence[str], originals: Sequence[str]
 ) -> Verdicts:
     if name == "chrf":
-        from sacrebleu.metrics import CHRF
+        from sacrebleu.metrics.chrf import CHRF
 
         chrf = CHRF()
         pairs = zip(outputs, originals, strict=True)

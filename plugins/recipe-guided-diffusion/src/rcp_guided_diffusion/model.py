@@ -41,7 +41,7 @@ class Denoiser(nn.Module):
     @property
     def words(self) -> Tensor:
         """`[vocabulary, width]`: the word table, which is also the output matrix."""
-        return self.roberta.embeddings.word_embeddings.weight  # type: ignore[no-any-return]
+        return self.roberta.embeddings.word_embeddings.weight
 
     def forward(self, context: Tensor, noisy: Tensor, level: Tensor) -> Tensor:
         """What the output matrix turns into logits: `[rows, tokens, width]`, like `noisy`.
@@ -165,4 +165,4 @@ def _config(**fields: Any) -> Any:
 
 @lru_cache(maxsize=16)
 def _packing(rows: int, tokens: int, device: torch.device) -> Packing:
-    return to_device(Packing.of([tokens] * rows), device)  # type: ignore[no-any-return]
+    return to_device(Packing.of([tokens] * rows), device)

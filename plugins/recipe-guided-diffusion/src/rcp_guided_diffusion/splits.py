@@ -89,9 +89,8 @@ class Pairs:
 
     def _in_turn(self, seed: int, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
         """Each part goes through its own epochs, and so a small one is seen more often."""
-        done, states = (
-            (state["done"], [*state["parts"]]) if state else (0, [None] * len(self._parts))
-        )
+        done = state["done"] if state else 0
+        states: list[Any] = [*state["parts"]] if state else [None] * len(self._parts)
         plans = [
             shuffled_rows(self._sizes(len(part.ids)), self._settings.batch_size, seed, own)
             for part, own in zip(self._parts, states, strict=True)

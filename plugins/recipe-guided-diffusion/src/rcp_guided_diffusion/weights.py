@@ -97,13 +97,14 @@ def pretrained_model(
     try:
         with fetching(name, "the weights"):
             # A pickled file is read with `weights_only`.
-            stock, report = RobertaForMaskedLM.from_pretrained(
+            loaded: Any = RobertaForMaskedLM.from_pretrained(
                 name, dtype="float32", output_loading_info=True
             )
     except rcp.InputError:
         if (pickled := Path(name, "pytorch_model.bin")).is_file():
             load_foreign(pickled)  # If the fault is in this file, it says which.
         raise
+    stock, report = loaded
     missing = sorted(report["missing_keys"])
     if lost := [key for key in missing if not key.startswith("lm_head.")]:
         raise rcp.InputError(f"{name} lacks {lost[0]}", "Was it copied whole?")
