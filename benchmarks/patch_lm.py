@@ -7,6 +7,7 @@ Trainer gets rows that are packed already, fused AdamW and SDPA. Speeds count ta
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 import tempfile
 import tomllib
@@ -63,6 +64,7 @@ def main() -> int:
     parser = harness.options(__doc__, steps=10)
     parser.add_argument("data", help="JSONL shards, as a glob in quotes")
     parser.add_argument("--accumulate", type=int, default=2, help="the Trainer's micro-batches")
+    parser.add_argument("--fused", action="store_true", help="give the kernel rows fused_adamw")
     options = parser.parse_args()
 
     def rcp(more: dict[str, Any], steps: int = options.steps, keep: Path | None = None) -> Any:
@@ -72,13 +74,17 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         # This run also fills the caches of tokens and of compiled kernels.
         rcp({}, 1, run := Path(scratch, "run"))
-        positions = tomllib.loads((run / "recipe.toml").read_text())["data"]["sequence_tokens"]
+        recipe = tomllib.loads((run / "recipe.toml").read_text())
+        positions, fused = recipe["data"]["sequence_tokens"], {}
+        if options.fused:
+            table = recipe["optimizer"] | {"use": "fused_adamw"}
+            fused = {f"optimizer.{key}": json.dumps(value) for key, value in table.items()}
         patches = {"data.patch_size": PATCH_SIZE, "data.sequence_tokens": PATCH_SIZE * positions}
         contenders = {
             "Hugging Face Trainer": partial(harness.isolated, trainer, run, options),
             "rcp, plain ops": partial(rcp, {"kernels.use": "plain"}),
-            "rcp": partial(rcp, {}),
-            f"rcp, patches of {PATCH_SIZE}": partial(rcp, patches, 2 * options.steps),
+            "rcp": partial(rcp, fused),
+            f"rcp, patches of {PATCH_SIZE}": partial(rcp, patches | fused, 2 * options.steps),
         }
         found = harness.compare(contenders, options.rounds).values()
     peer, plain, ours, patched = (measurement.tokens_per_second for measurement in found)

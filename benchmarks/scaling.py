@@ -115,7 +115,7 @@ def side_by_side(run: Callable[[], harness.Measurement]) -> harness.Measurement:
 
 
 def main() -> int:
-    parser = harness.options(__doc__, steps=4)
+    parser = harness.options(__doc__, steps=12)
     parser.add_argument("--data", help="a corpus, such as path/to/multi30k/train")
     parser.add_argument("--batches", type=int, default=2, help="length buckets in an update")
     parser.add_argument("--engine", choices=("ddp", "fsdp", "deepspeed"), default="ddp")
