@@ -5,7 +5,8 @@ from __future__ import annotations
 import codecs
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -19,6 +20,7 @@ from rcp_text.lines import MAX_LINE_CHARACTERS, open_bytes
 from rcp_text.locations import format_of
 from rcp_text.records import BadRecords, Records, Row, field_text, parse_json
 
+_STREAM_LOCK = threading.Lock()
 _BLOCK = 1 << 20
 
 
@@ -105,7 +107,7 @@ class Shard:
 
     def _from_hub(self, done: int) -> Iterator[Row]:
         try:
-            for number, row in enumerate(self.stream.skip(done), done + 1):
+            for number, row in enumerate(_in_turns(self.stream.skip(done)), done + 1):
                 yield f"{self}, record {number}", row
         except Exception as error:  # The library passes on the errors of many others.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -113,6 +115,20 @@ class Shard:
                 f"cannot read on in {self}: {cause}",
                 "Check the network and the data set, then run the same command to go on.",
             ) from error
+
+
+def _in_turns(stream: Iterable[Any]) -> Iterator[Any]:
+    """Readers of a data set share its saved place, which each resets and then starts from.
+
+    If another thread moved it in between, records would be lost.
+    """
+    rows = (row for once in [stream] for row in once)
+    while True:
+        with _STREAM_LOCK:
+            taken = list(islice(rows, 1))
+        if not taken:
+            return
+        yield taken[0]
 
 
 def _same(row: Any) -> Any:
