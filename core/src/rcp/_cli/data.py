@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from rcp._cli import options
 from rcp._console import Console, printable
 from rcp._recipe.source import Source
 from rcp._run.disk import to_json
-from rcp._run.stored import folder_of
+from rcp._run.stored import inherit_assets
 from rcp._training.preparing import describe_split, prepare
 from rcp._training.sharing import derive_seed
 from rcp._types import Context, Split, Step
@@ -50,9 +49,7 @@ def data(
     reports = []
     with tempfile.TemporaryDirectory() as scratch:
         context = Context(resolved.seed, Path(scratch), console.say)
-        origin = resolved.stages[0].train.init_from
-        if origin and (assets := folder_of(Path(origin)).assets).is_dir():
-            shutil.copytree(assets, scratch, dirs_exist_ok=True)
+        inherit_assets(resolved, context.assets)
         for stage in resolved.stages:
             splits = prepare(stage, context)[1]
             overlaps = _overlaps(splits)

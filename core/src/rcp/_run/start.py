@@ -21,7 +21,7 @@ from rcp._run.failure import Failure
 from rcp._run.folder import RunFolder
 from rcp._run.implied import with_implied
 from rcp._run.request import Request
-from rcp._run.stored import folder_of
+from rcp._run.stored import inherit_assets
 from rcp._run.summary import summarize
 from rcp._secrets import is_secret
 from rcp._worker import exit_status, work
@@ -118,9 +118,7 @@ def _set_up(folder: RunFolder, recipe: Recipe) -> None:
             # Nothing was trained, so nothing is lost by starting over with this recipe.
             shutil.rmtree(folder.assets, ignore_errors=True)
             folder.result_file.unlink(missing_ok=True)
-            origin = recipe.stages[0].train.init_from
-            if origin and (assets := folder_of(Path(origin)).assets).is_dir():
-                shutil.copytree(assets, folder.assets)
+            inherit_assets(recipe, folder.assets)
             folder.write_recipe(recipe, folder.recipe_file)
     folder.write_recipe(recipe, folder.launch_file)
     for notice in recipe.notices:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,6 +50,13 @@ class StoredRun:
     @property
     def paths(self) -> list[Path]:
         return [checkpoint.path for checkpoint in self.checkpoints]
+
+
+def inherit_assets(recipe: Recipe, assets: Path) -> None:
+    """A run that starts from another's weights needs that one's tokenizer too."""
+    origin = recipe.stages[0].train.init_from
+    if origin and (theirs := folder_of(Path(origin)).assets).is_dir():
+        shutil.copytree(theirs, assets, dirs_exist_ok=True)
 
 
 def folder_of(path: Path) -> RunFolder:

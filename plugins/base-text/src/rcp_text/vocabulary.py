@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import rcp
+from rcp_text.cache import write_folder
 from rcp_text.pretrained import kept_tokenizer
 from rcp_text.tokenizer import FILE, Tokenizer, learnt_bpe
 
@@ -65,12 +65,9 @@ class Vocabulary(Tokenizer):
         """
         import tokenizers
 
-        folder = context.assets / FOLDER
-        if folder.exists():
-            return cls(folder)
-        aside = folder.with_name(f".{FOLDER}.{os.urandom(4).hex()}.partial")
         tokens = list(specials.values())
-        try:
+
+        def fill(aside: Path) -> None:
             inside = replace(context, assets=aside)
             learnt_bpe(lambda: sampled(shards), key, vocab_size, tokens, inside)
             inner = tokenizers.Tokenizer.from_file(str(aside / FILE))
@@ -81,12 +78,8 @@ class Vocabulary(Tokenizer):
             config = {f"{role}_token": token for role, token in specials.items()}
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
             (aside / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-            aside.rename(folder)
-        except OSError as error:
-            if not folder.exists():  # Otherwise another process was quicker.
-                raise rcp.RunError(f"cannot write {folder}: {error}", "Free some space.") from error
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
+
+        write_folder(folder := context.assets / FOLDER, fill)
         return cls(folder)
 
     def special(self, *roles: str) -> int | None:
