@@ -44,8 +44,8 @@ def with_rcp(run: Path, scratch: Path, search: Any, precision: str, kernels: boo
 
     import rcp
     from rcp_text.tokenizer import FILE, Tokenizer
+    from rcp_torch._kernels import Auto
     from rcp_torch.device import tune_cpu
-    from rcp_torch.kernels import Auto
     from rcp_torch.linear import route_linears
     from rcp_torch.ops import Ops
     from rcp_translation.components import Transformer

@@ -28,8 +28,8 @@ def build(kernels: str, options: argparse.Namespace) -> Any:
 
     import rcp
     from rcp_block_diffusion.components import E2d2
+    from rcp_torch._kernels import Auto
     from rcp_torch.device import choose_device
-    from rcp_torch.kernels import Auto
     from rcp_torch.ops import Ops
 
     device, context = choose_device("auto"), rcp.Context(1, Path(), print)
@@ -115,7 +115,7 @@ def updates(dense: bool, options: argparse.Namespace, record: Path) -> float:
 
     from rcp_block_diffusion.batch import Batch, padded
     from rcp_block_diffusion.loss import Denoising
-    from rcp_torch.ema import MovingAverage
+    from rcp_torch.engine.ema import MovingAverage
 
     model, rows = build("plain" if dense else options.kernels, options), options.rows
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.98), fused=True)

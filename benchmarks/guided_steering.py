@@ -34,7 +34,7 @@ def call(*arguments: object, **tables: dict[str, object]) -> str:
 def trained_judge(run: Path, folder: Path) -> Path:
     if (folder / "judge").exists():
         return folder / "judge"
-    settings = rcp.open_run(run, print).components["data"]
+    settings = rcp.open_run(run).components["data"]
     folder.mkdir(parents=True, exist_ok=True)
     files = {split: folder / f"judge-{split}.jsonl" for split in ("train", "valid")}
     for split, file in files.items():

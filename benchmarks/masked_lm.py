@@ -24,7 +24,7 @@ def trainer(folder: Path, options: argparse.Namespace) -> float:
 
     import rcp
 
-    run = rcp.open_run(folder, print)
+    run = rcp.open_run(folder)
     sizes, data = run.components["model"], run.components["data"]
     split = data.build_data(rcp.Context(0, run.assets, print)).split("train")
 

@@ -40,7 +40,7 @@ def count_update(rank: int, ports: list[int]) -> dict[str, dict[str, float]]:
     from torch.utils.flop_counter import FlopCounterMode
 
     import rcp
-    from rcp_torch.engines import Ddp, Fsdp
+    from rcp_torch.engine import Ddp, Fsdp
     from rcp_torch.ops import Ops
     from rcp_torch.packing import Packing
     from rcp_translation.batch import Batch

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["rcp", "rcp_text", "rcp_torch", "rcp_tr
     import rcp
     from rcp._recipe.source import Source
     from rcp_text.records import Records
-    from rcp_torch.conf import ScheduleConf
+    from rcp_torch._schedules.conf import ScheduleConf
     from rcp_translation.binarized import read_sentences
     from rcp_translation.vocabulary import read_symbols
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from rcp._cli import main
 from rcp._run.checkpoints import Checkpoints
+from rcp._training import stages
 from rcp._training.loop import Loop
 from rcp._training.saving import Saver
 from rcp._training.stages import Run
@@ -27,7 +28,7 @@ PHASES = {
     "saving": (Saver, "save"),
     "rotating": (Checkpoints, "rotate"),
     "evaluating": (Loop, "_validate"),
-    "scoring": (Run, "_score"),
+    "scoring": (stages, "final_scores"),
 }
 _PRELOADED = ["faults", "torch._dynamo", "transformers.modeling_utils", "transformers.generation"]
 

@@ -1,20 +1,22 @@
-"""rcp's public interface: everything that a plugin needs. All other modules are private."""
+"""rcp's public interface. Apart from `rcp.testing`, all other modules are private."""
 
 from rcp._api import ResolvedRecipe, TrainedRun, open_run, read_recipe, run
 from rcp._cache import cache_folder
 from rcp._engine import Engine, Totals, Update
-from rcp._errors import InputError, RunError, SettingError, require_range
+from rcp._errors import InputError, RunError, SettingError, require_range, suggest
 from rcp._hardware import visible_gpus
 from rcp._hooks import hookimpl
 from rcp._job import Job
 from rcp._nodes import Nodes
 from rcp._recipe.schema import recipe_schema
+from rcp._run.disk import write_whole
 from rcp._types import (
     Context,
     DataSource,
     Estimate,
     Imported,
     Loss,
+    Placement,
     Progress,
     Sample,
     Scores,
@@ -36,6 +38,7 @@ __all__ = [
     "Loss",
     "NameOrPath",
     "Nodes",
+    "Placement",
     "Progress",
     "ResolvedRecipe",
     "RunError",
@@ -58,5 +61,7 @@ __all__ = [
     "recipe_schema",
     "require_range",
     "run",
+    "suggest",
     "visible_gpus",
+    "write_whole",
 ]

@@ -13,14 +13,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rcp import _site
 from rcp._console import Console
 from rcp._errors import InputError, RunError
 from rcp._recipe.source import Source
+from rcp._run.failure import Failure
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.stored import StoredRun
 
 if TYPE_CHECKING:
+    from rcp._recipe.resolved import Stage
     from rcp._training.task import Task
 
 
@@ -34,10 +37,23 @@ class ResolvedRecipe:
         """Every size that the file offers, the base tables' first."""
         self.settings: Mapping[str, Any] = self._recipe.document()
         """What `recipe.toml` in a run folder would hold: every setting, defaults included."""
+        self.components: Mapping[str, Any] = _settings_by_table(self._recipe.stages[-1])
+        """The last stage's components by table, such as `components["model"].hidden_size`."""
 
     def check_inputs(self) -> None:
         """Raise `InputError` if a file or tool that it needs is missing, as `rcp check` does."""
         self._recipe.check_inputs()
+
+    def status_in(self, folder: str | os.PathLike[str]) -> str:
+        """How far this recipe has come in a run folder.
+
+        `"new"`, `"unfinished"`, a `status` of `result.json`, or `"changed"` if the folder holds a
+        finished run of other settings.
+        """
+        from rcp._run.implied import with_implied
+        from rcp._run.start import status_of
+
+        return status_of(RunFolder(Path(folder)), with_implied(self._recipe))
 
 
 class TrainedRun:
@@ -49,9 +65,7 @@ class TrainedRun:
         self.assets: Path = stored.folder.assets
         self.checkpoints: Sequence[Path] = stored.paths
         """The folders whose mean is its weights."""
-        self.components: Mapping[str, Any] = {
-            kind: component.settings for kind, component in stored.stage.components.items()
-        }
+        self.components: Mapping[str, Any] = _settings_by_table(stored.stage)
         """Its components by table, such as `components["model"].hidden_size`."""
 
     def __repr__(self) -> str:
@@ -66,10 +80,7 @@ class TrainedRun:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The rows of `metrics.jsonl`, ready for `pandas.DataFrame`."""
-        file = self._stored.folder.metrics.path
-        # What follows the last line feed is a row still being written.
-        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        return [json.loads(line) for line in lines]
+        return self._stored.folder.metrics.rows()
 
     @property
     def model(self) -> Any:
@@ -82,7 +93,7 @@ class TrainedRun:
         """One text for each prompt, as from `rcp generate`."""
         if isinstance(prompts, str):
             raise InputError("generate takes a list of prompts", "Write generate([text]).")
-        self._stored.stage["generate"].call("check_inputs")
+        self._stored.stage["generate"].check_inputs()
         prompts = list(prompts)
         with self._task.engine.evaluating() as model:
             return self._task.generate(model, prompts, range(len(prompts)))
@@ -102,17 +113,18 @@ class TrainedRun:
 
 def open_run(
     path: str | os.PathLike[str],
-    log: Callable[[str], None] | None = None,
     *,
     checkpoint: str | int | None = None,
     set: Mapping[str, Any] | None = None,
+    log: Callable[[str], None] | None = None,
 ) -> TrainedRun:
     """Read a run folder, one of its checkpoints or a safetensors export, without torch.
 
     `checkpoint` is `"best"`, `"last"`, `"average"` or a step. Warnings go to `log`.
     """
+    _site.apply_environment()
     which = None if checkpoint is None else str(checkpoint)
-    return TrainedRun(StoredRun.open(Path(path), log or Console().say, which, _assignments(set)))
+    return TrainedRun(StoredRun.open(Path(path), log or Console().say, which, assignments(set)))
 
 
 def read_recipe(
@@ -122,7 +134,8 @@ def read_recipe(
     set: Mapping[str, Any] | None = None,
 ) -> ResolvedRecipe:
     """Validate and resolve a path or a bundled name. Without `profile`, that is the base tables."""
-    return ResolvedRecipe(Source(os.fspath(recipe), _assignments(set)), profile)
+    _site.apply_environment()
+    return ResolvedRecipe(Source(os.fspath(recipe), assignments(set)), profile)
 
 
 def run(
@@ -133,6 +146,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     processes: int | None = None,
     stop_after: int | None = None,
+    accept_changes: bool = False,
 ) -> TrainedRun:
     """Train, resume or find finished, as `rcp run` does. One process trains inside this one.
 
@@ -144,20 +158,26 @@ def run(
 
     if any(count is not None and count < 1 for count in (processes, stop_after)):
         raise InputError("processes and stop_after must be at least 1", "Or leave them out.")
+    _site.apply_environment()
     written = os.fspath(recipe)
-    resolved = choose(Source(written, _assignments(set)), written, profile, running=True)
-    folder = RunFolder(Path(out or Path("runs", f"{resolved.name}-{resolved.profile}")))
-    status = start(resolved, Request(folder.path, stop_after), processes, dry_run=False)
+    resolved = choose(Source(written, assignments(set)), written, profile, running=True)
+    folder = RunFolder(Path(out or resolved.usual_folder))
+    request = Request(folder.path, stop_after, accept_changes)
+    status = start(resolved, request, processes, dry_run=False)
     if status == 0:
         return open_run(folder.path)
-    result = folder.result()
-    if status > 128 and result.get("status") == "interrupted":
+    if status > 128 and folder.result().get("status") == "interrupted":
         raise KeyboardInterrupt
-    cause = result.get("error") or f"the run ended with status {status}"
+    failure = Failure.read(folder.failure_file)
+    cause = failure.message.removeprefix("error: ") if failure else f"the exit status was {status}"
     raise (InputError if status == 2 else RunError)(cause, f"{folder.log_file} has the whole log.")
 
 
-def _assignments(settings: Mapping[str, Any] | None) -> list[str]:
+def _settings_by_table(stage: Stage) -> dict[str, Any]:
+    return {kind: component.settings for kind, component in stage.components.items()}
+
+
+def assignments(settings: Mapping[str, Any] | None) -> list[str]:
     return [
         f"{key}={os.fspath(value) if isinstance(value, str | os.PathLike) else _toml(value)}"
         for key, value in (settings or {}).items()

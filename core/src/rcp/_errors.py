@@ -47,11 +47,12 @@ class SettingError(InputError):
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:
-    """A remedy for a name that is not among the `valid` ones."""
+    """A remedy for a name that is not among the `valid` ones: the nearest, or else a list."""
     names = sorted(valid)
     if near := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean '{near[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
+    listed = ", ".join(names[:40]) + (", ..." if names[40:] else ".")
+    return f"Choose from: {listed}" if names else "There is none to choose from."
 
 
 def require_range(

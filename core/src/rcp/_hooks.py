@@ -16,7 +16,7 @@ import pluggy
 if TYPE_CHECKING:
     from rcp._engine import Engine
     from rcp._job import Job
-    from rcp._types import Context, DataSource, Imported, Loss, Progress, Scores
+    from rcp._types import Context, DataSource, Imported, Loss, Placement, Progress, Scores
 
 hookimpl = pluggy.HookimplMarker("rcp")
 _required = pluggy.HookspecMarker("rcp")(firstresult=True)
@@ -116,7 +116,8 @@ class _EvaluateHooks(_AnyHooks):
         """Scores beyond the loss and its `metrics`.
 
         Every process calls this. `generate` shares the prompts among them, runs the recipe's
-        `[generate]` component, and gives each process all the texts.
+        `[generate]` component, and gives each process all the texts. Prompts and texts pass
+        through as they are, so a subclass of `str` can carry more from one hook to the other.
         """
 
 
@@ -131,6 +132,17 @@ class _KernelsHooks(_AnyHooks):
         `device` is `"meta"` when the model is only measured, and no op will be called.
         """
 
+    @_optional
+    def offer_ops(
+        self,
+        ops: Any,
+        device: str,
+        precision: str,
+        recorded: Mapping[str, str] | None,
+        context: Context,
+    ) -> Any:
+        """For `use = "auto"`: `ops`, overlaid with the kernels that are known to work here."""
+
 
 class _EngineHooks(_AnyHooks):
     @_required
@@ -141,12 +153,11 @@ class _EngineHooks(_AnyHooks):
 class _LaunchHooks(_AnyHooks):
     @_required
     def launch(self, job: Job) -> int:
-        """Start the job's processes. Returns their exit status.
+        """Start the job's processes. Returns their exit status."""
 
-        A launcher that puts `job.command()` in a queue has the attribute `remote = True`, so that
-        this machine's lack of a GPU does not choose the profile, and the run folder is left
-        unlocked. One that is run on each of several nodes derives from `rcp.Nodes`.
-        """
+    @_optional
+    def placement(self) -> Placement:
+        """For a launcher that submits to a queue, or is run on each of several nodes."""
 
     @_optional
     def implied_settings(self) -> Mapping[str, Any]:

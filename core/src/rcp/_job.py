@@ -19,6 +19,8 @@ from rcp import _hardware, _plugins, _signals, _watch
 from rcp._console import Console
 from rcp._errors import InputError, RunError
 from rcp._hooks import hookimpl
+from rcp._recipe.layers import Origin, Table, node_of
+from rcp._recipe.source import component
 from rcp._run.disk import writing
 from rcp._run.failure import Failure
 from rcp._run.folder import RunFolder
@@ -29,7 +31,7 @@ _POLL_SECONDS = 0.1
 _CARRIED = ("RCP_CACHE", "RCP_SITE", "HF_HOME", "HF_HUB_OFFLINE", "GLOO_SOCKET_IFNAME")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """Processes to start, each running `python -m <module> <arguments>`.
 
@@ -55,7 +57,7 @@ class Job:
         """
         threads = str(max(1, _hardware.cores() // self.processes))
         return {
-            **({"RCP_PROCESSES": str(self.processes * nodes)} if nodes else {}),
+            **({"_RCP_PROCESSES": str(self.processes * nodes)} if nodes else {}),
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or threads,
             # Or a random.py in the working folder would be imported in place of the real one.
             "PYTHONSAFEPATH": "1",
@@ -163,8 +165,9 @@ class Automatic:
                     f"{job.processes} processes need a launcher",
                     "Install rcp-backend-torchrun from plugins/backend-torchrun, or pass -n 1.",
                 )
-            launcher = _plugins.component_class("launch", "torchrun")()
-            return int(_plugins.hooks_of("launch", launcher).launch(job=job))
+            table = node_of({"use": "torchrun"}, Origin("launch.use = auto", Path()))
+            assert isinstance(table, Table)
+            return int(component("launch", table).call("launch", job=job))
         if job.dry_run:
             return job.run([sys.executable, "-m", job.module, *job.arguments], {})
         from rcp._worker import work

@@ -7,12 +7,14 @@ import socket
 from dataclasses import dataclass
 
 from rcp._errors import SettingError, require_range
+from rcp._hooks import hookimpl
+from rcp._types import Placement
 
 _ADDRESS = re.compile(r"(\w[\w.-]*)(?::([1-9]\d{0,4}))?")
 _USUAL_PORT = 29500
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Nodes:
     """The nodes share the run folder, and their commands differ only in `node_rank`."""
 
@@ -34,10 +36,9 @@ class Nodes:
                 "address", f"cannot read '{self.address}'", 'Write it like "node01:29500".'
             )
 
-    @property
-    def joins(self) -> bool:
-        """Whether another node's command sets the run up."""
-        return self.node_rank > 0
+    @hookimpl
+    def placement(self) -> Placement:
+        return Placement(nodes=self.nodes, node_rank=self.node_rank)
 
     def endpoint(self) -> tuple[str, int]:
         """Where the processes meet. With no address, that is a free port on this machine."""

@@ -23,8 +23,6 @@ from rcp._hooks import SPECS, hook_names, required_hooks
 
 KINDS = ("recipe", *SPECS, "command")
 
-_LOWER_BOUND = re.compile(r"rcp(?:[-_.]core)?(?![\w.-])[^;]*?(?:>=|~=|==) *(\d[\d.]*)[^;]*", re.I)
-
 
 @dataclass(frozen=True)
 class Entry:
@@ -77,8 +75,6 @@ def installed() -> tuple[Entry, ...]:
             continue
         members = {point.value: point.name for point in points if point.group == "rcp.provides"}
         bounds = [point.name for point in points if point.group == "rcp.minimum_version"]
-        needs = metadata.get_all("Requires-Dist") or ()
-        bounds += [match[1] for match in map(_LOWER_BOUND.fullmatch, needs) if match]
         minimum = max(bounds, key=_release, default="0")
         for point in points:
             if point.group != "rcp.minimum_version":
@@ -193,6 +189,8 @@ def _fault(kind: str, loaded: Any) -> str | None:
     hooks = implemented_hooks(loaded)
     for name in hooks:
         if name not in hook_names(kind):
+            if getattr(loaded, name).rcp_impl["optionalhook"]:  # For a newer rcp.
+                continue
             return f"marks `{name}`, which is no {kind} hook. {suggest(name, hook_names(kind))}"
         offered = list(inspect.signature(getattr(SPECS[kind], name)).parameters)
         for argument in list(inspect.signature(getattr(loaded, name)).parameters.values())[1:]:
@@ -203,7 +201,8 @@ def _fault(kind: str, loaded: Any) -> str | None:
             if not plain or argument.default is not argument.empty:
                 return f"must take `{argument.name}` in `{name}` as a plain argument, no default"
     for name in hook_names(kind):
-        if name not in hooks and (name in required_hooks(kind) or hasattr(loaded, name)):
+        forgotten = callable(getattr(loaded, name, None))
+        if name not in hooks and (name in required_hooks(kind) or forgotten):
             return f"needs a method `{name}` marked with @rcp.hookimpl"
     return None
 

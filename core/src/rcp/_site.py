@@ -24,7 +24,7 @@ def site_file() -> Path | None:
 
 def apply_environment() -> None:
     """Set the file's variables, except those that are set already."""
-    for name, node in _table(_read(), "environment").items():
+    for name, node in _read().table("environment").items():
         value = node.value if isinstance(node, Leaf) else None
         if not re.fullmatch(r"[A-Za-z_]\w*", name) or type(value) not in (str, int):
             raise InputError(
@@ -40,7 +40,7 @@ def apply_environment() -> None:
 
 def under_launch(use: str, written: Table) -> Table:
     """A recipe's `[launch]` table, on top of the site's settings for that launcher."""
-    return merge(_table(_table(_read(), "launch"), use), written)
+    return merge(_read().table("launch").table(use), written)
 
 
 def _read() -> Table:
@@ -48,7 +48,7 @@ def _read() -> Table:
         return Table(Origin("", Path()))
     site = read_file(path)
     _check_names(site, "", _TABLES)
-    _check_names(_table(site, "launch"), "launch.", [e.name for e in _plugins.of_kind("launch")])
+    _check_names(site.table("launch"), "launch.", [e.name for e in _plugins.of_kind("launch")])
     return site
 
 
@@ -59,11 +59,4 @@ def _check_names(table: Table, prefix: str, known: tuple[str, ...] | list[str]) 
                 f"{node.origin.place}: a site file has no table [{prefix}{name}]",
                 suggest(name, known),
             )
-        _table(table, name)
-
-
-def _table(parent: Table, key: str) -> Table:
-    node = parent.get(key, Table(parent.origin))
-    if not isinstance(node, Table):
-        raise InputError(f"{node.origin.place}: {key} is not a table", "Set the keys inside it.")
-    return node
+        table.table(name)

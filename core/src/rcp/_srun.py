@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rcp._errors import RunError
 from rcp._nodes import free_port
-from rcp._run.disk import replace_text
+from rcp._run.disk import write_whole
 
 _PATIENCE_SECONDS = 900
 
@@ -41,7 +41,7 @@ def adopt(folder: Path) -> None:
     step = ".".join(env.get(f"SLURM_{key}", "0") for key in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
     if rank == 0:
         host = "127.0.0.1" if one_node else socket.gethostname()
-        replace_text(file, f"{step} {host} {free_port()}")
+        write_whole(file, f"{step} {host} {free_port()}")
     host, port = _await_address(file, step)
     env.setdefault("MASTER_ADDR", host)
     env.setdefault("MASTER_PORT", port)

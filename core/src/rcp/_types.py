@@ -59,7 +59,7 @@ class Summary:
     examples: int | None = None
     steps_per_epoch: int | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
-    """Shown to the user: tokens, and every example dropped, cut or skipped, by reason."""
+    """Tokens, and every example that was skipped or cut, under labels that are for people."""
 
 
 class Split(Protocol):
@@ -133,6 +133,20 @@ class Scores:
     scorer: Mapping[str, str] = field(default_factory=dict)
     """For each metric, the settings that make it comparable, such as sacreBLEU's signature."""
     samples: Sequence[Sample] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where a launcher puts a run, if not simply on this machine."""
+
+    nodes: int = 1
+    """How many machines each run this same command."""
+    node_rank: int = 0
+    """This machine's number among them. Node 0 sets the run folder up."""
+    queued: bool = False
+    """`launch` only puts `job.command()` in a queue, so the run folder is left unlocked."""
+    gpus: int | None = None
+    """The GPUs on each node of a queued job, if that is known."""
 
 
 @dataclass(frozen=True)

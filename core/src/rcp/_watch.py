@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-SUPERVISOR = "RCP_SUPERVISOR"
+SUPERVISOR = "_RCP_SUPERVISOR"
 """Holds the `identity` of the `rcp run` that started this process, and will show its error."""
 
 

@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,14 +16,12 @@ from rcp._recipe.changes import changes
 from rcp._recipe.resolved import Recipe
 from rcp._recipe.source import Source
 from rcp._run.alarm import Alarm
+from rcp._run.disk import await_shared
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.summary import summarize
 from rcp._training.stages import Run
 from rcp._training.tracking import tracking
-
-# NFS may go on denying for a minute that a file exists.
-_SHARING_SECONDS = 70
 
 
 def work(arguments: Sequence[str], recipe: Recipe | None = None) -> int:
@@ -53,9 +50,9 @@ def exit_status(result: Mapping[str, Any]) -> int:
 
 def _train(run: Run, alarm: Alarm, processes: int, own_recipe: bool) -> dict[str, Any]:
     stage, folder = run.recipe.stages[0], run.folder
-    if int(os.environ.get("RCP_PROCESSES", processes)) != processes:
+    if int(os.environ.get("_RCP_PROCESSES", processes)) != processes:
         raise RunError(
-            f"the launcher started {processes} process(es), not {os.environ['RCP_PROCESSES']}",
+            f"the launcher started {processes} process(es), not {os.environ['_RCP_PROCESSES']}",
             "Check its own settings; `rcp run --dry-run` shows the command.",
         )
     if processes == 1:
@@ -86,7 +83,7 @@ def _train(run: Run, alarm: Alarm, processes: int, own_recipe: bool) -> dict[str
             if engine.rank == 0:
                 _signals.clear_request(folder.path)
                 folder.write_result(result)
-                for line in summarize(result, folder):
+                for line in summarize(result, run.recipe, folder):
                     run.console.say(line)
     with _signals.noted(noted.append):
         engine.close()
@@ -102,14 +99,7 @@ def _check_agreement(run: Run, own_recipe: bool, choices: list[tuple[str, Sequen
         if (precision, options) != choices[0]
     ]
     if own_recipe:
-        deadline = time.monotonic() + _SHARING_SECONDS
-        while not folder.launch_file.exists():
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"{folder} is not the first node's run folder",
-                    "Choose an --out that all nodes share.",
-                )
-            time.sleep(0.5)
+        await_shared(folder.launch_file)
         found = changes(Source(folder.launch_file).resolve(), run.recipe)
         differences += [
             str(c) for c in found if c.weight != "location" and "launch" not in c.key.split(".")

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rcp
-from rcp_torch import curves, schedules
-from rcp_torch.conf import CURVES, OptimizerConf, ScheduleConf
+from rcp_torch._schedules import curves
+from rcp_torch._schedules import usual as schedules
+from rcp_torch._schedules.conf import CURVES, OptimizerConf, ScheduleConf
 
 ELASTIC = "[general]\ntype = elastic_step_decay\n\n[hyperparams]\nnum_iter = 94\ncr_k = 3\n"
 SCALE_FREE = [

@@ -9,9 +9,9 @@ from torch import nn
 import rcp
 from harness import result, tensors
 from ranks import STACK, assert_same_run
-from rcp_torch import memory, sharded_optimizer
-from rcp_torch.blocks import TrainingForwards, find_blocks
-from rcp_torch.skeleton import Undrawn
+from rcp_torch.engine import memory, sharded_optimizer
+from rcp_torch.engine.blocks import TrainingForwards, find_blocks
+from rcp_torch.engine.skeleton import Undrawn
 
 SHORT = {"train.max_steps": 4}
 SHORT_OF_MEMORY = {"loss.fault": "memory", "loss.rank": 0, "train.micro_batch_tokens": "auto"}

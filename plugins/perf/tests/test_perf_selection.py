@@ -17,7 +17,7 @@ from rcp_perf.cpp import build, product
 from rcp_perf.kernels import Cpp, Triton
 from rcp_perf.selection import verdicts
 from rcp_perf.selection.trials import Trial, WrongResultError
-from rcp_torch.kernels import Auto
+from rcp_torch._kernels import Auto
 from rcp_torch.ops import Ops
 
 CPP = dict.fromkeys(tables.table("cpp"), "cpp")

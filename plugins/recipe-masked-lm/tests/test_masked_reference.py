@@ -18,7 +18,7 @@ from rcp_masked_lm.importing import convert_weights, model_settings, our_name
 from rcp_masked_lm.loss import MaskedLmLoss
 from rcp_masked_lm.model import Classifier, MaskedLm
 from rcp_masked_lm.vocabulary import given
-from rcp_torch.conf import OptimizerConf
+from rcp_torch._schedules.conf import OptimizerConf
 from rcp_torch.ops import Ops
 
 pytestmark = pytest.mark.reference

@@ -14,6 +14,7 @@ from rcp._checking.plans import contents
 from rcp._checking.variants import using
 from rcp._engine import Engine, Totals
 from rcp._recipe.resolved import Stage
+from rcp._training.loading import measure
 from rcp._training.sharing import derive_seed
 from rcp._training.task import Task
 from rcp._types import Context, DataSource, Scores, Split, Step
@@ -45,9 +46,9 @@ class Probes:
                 _OWN_SEED,
             )
         whole = [self._chosen]
-        for measure, when in ((self._scored, "evaluation"), (self._trained, "training")):
-            first = measure(whole, seed=1)
-            if change := difference(first, measure(whole, seed=2), _TOLERANCE / 100):
+        for probe, when in ((self._scored, "evaluation"), (self._trained, "training")):
+            first = probe(whole, seed=1)
+            if change := difference(first, probe(whole, seed=2), _TOLERANCE / 100):
                 dropout = " If it is dropout, give the model a setting with `dropout` in its name."
                 raise Breach(
                     f"the loss or the model draws unseeded noise in {when}: with dropout off, on"
@@ -97,17 +98,7 @@ class Probes:
             )
 
     def can_be_planned(self) -> None:
-        stage, engine, context = self.stage, self.engine, self.context
-        data = stage["data"].call("build_data", context=context)
-        data.estimate()
-        ops = stage["kernels"].call(
-            "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
-        )
-        engine.measure(
-            lambda: stage["model"].call(
-                "build_model", data=data, ops=ops, context=context, fresh=False
-            )
-        )
+        measure(self.stage, self.engine, self.context)
 
     def scores_repeat(self, prompts: list[str]) -> None:
         """Adds the first prompts that the evaluator asks for to `prompts`."""

@@ -97,7 +97,7 @@ class Runs:
         if many.result().get("choices", {}).get("processes") != processes:
             raise Breach(
                 f"the launcher returned 0, but no run on {processes} processes has ended",
-                "`launch` must wait for the job, unless its class sets `remote = True`.",
+                "`launch` must wait for the job, unless its `placement` says that it is queued.",
             )
         if change := _first_difference(one, many, _TOLERANCE)[1]:
             raise Breach(
@@ -144,7 +144,7 @@ def _first_difference(a: RunFolder, b: RunFolder, tolerance: float) -> tuple[int
 def _rows(folder: RunFolder) -> dict[tuple[int, str], dict[str, float]]:
     return {
         (row["step"], row["split"]): {k: v for k, v in row.items() if k not in _NOT_FIGURES}
-        for row in map(json.loads, folder.metrics.path.read_bytes().splitlines())
+        for row in folder.metrics.rows()
     }
 
 

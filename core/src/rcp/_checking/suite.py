@@ -118,8 +118,12 @@ def _recipe(name: str, options: Options, scratch: Path) -> Generator[Finding, No
             part = f", stage {stage.name}" if len(recipe.stages) > 1 else ""
             trying = partial(attempt, f"recipe {name} ({recipe.profile}{part})")
             yield from _stage(trying, recipe, stage, options, scratch / str(number))
-    components = [c for r in resolved for stage in r.stages for c in stage.components.values()]
-    return {(c.kind, c.use) for c in components if not getattr(c.settings, "remote", False)}
+    return {
+        (kind, component.use)
+        for stage in (stage for recipe in resolved for stage in recipe.stages)
+        for kind, component in stage.components.items()
+        if kind != "launch" or not stage.placement().queued
+    }
 
 
 def _stage(

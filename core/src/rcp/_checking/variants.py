@@ -38,7 +38,7 @@ def comparable(stage: Stage) -> Stage:
     if stage["kernels"].use == "auto":
         stage = using(stage, "kernels", "plain")
     # A check never submits a job to other machines.
-    if getattr(stage["launch"].settings, "remote", False):
+    if stage.placement().queued:
         stage = using(stage, "launch", "auto")
     return using(stage, "schedule", "constant") if _reads_clock(stage) else stage
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import click
 
 from rcp._cli import options
 from rcp._console import Console
 from rcp._recipe.source import Source
+from rcp._run.stored import folder_of
 
 
 @click.command()
@@ -24,6 +27,8 @@ def check(recipe: str, profile: str | None, overrides: tuple[str, ...]) -> None:
     for other in others:
         source.resolve(other)
     resolved.check_inputs()
+    if origin := resolved.stages[0].train.init_from:
+        folder_of(Path(origin))
     for notice in resolved.notices:
         Console().say(notice)
     click.echo(f"{source.path} is valid: {', '.join([resolved.profile, *others])}")

@@ -22,7 +22,7 @@ from rcp._run.state import State
 from rcp._run.stored import StoredRun
 from rcp._training.exporting import export_run
 from rcp._training.loading import blank_task
-from rcp._training.saving import save
+from rcp._training.saving import save_alone
 from rcp._types import Context
 
 _out = click.option(
@@ -60,7 +60,7 @@ def import_(
         resolved = Source(recipe, [*fixed, *overrides]).resolve(profile)
         task = blank_task(resolved.stages[-1], resolved.seed, folder.assets)
         task.engine.set_weights(imported.weights, str(checkpoint))
-        save(task.engine, folder, State(stage=len(resolved.stages) - 1), keep=1)
+        save_alone(task.engine, folder, State(stage=len(resolved.stages) - 1))
         folder.write_recipe(resolved, folder.recipe_file)
     name = shlex.quote(str(out))
     console.say(f"Imported {task.parameters:,} parameters into {out}. Next:")
@@ -77,9 +77,12 @@ def import_(
     help="safetensors, or one of the model's own formats. Default: the model's usual one.",
 )
 @options.checkpoint
-def export(run: Path, out: Path, layout: str | None, checkpoint: str | None) -> None:
+@options.overrides
+def export(
+    run: Path, out: Path, layout: str | None, checkpoint: str | None, overrides: tuple[str, ...]
+) -> None:
     """Write RUN's model for use elsewhere, with a model card, and check it by loading it again."""
-    stored = StoredRun.open(run, Console().say, checkpoint)
+    stored = StoredRun.open(run, Console().say, checkpoint, overrides)
     with _new_folder(out) as aside:
         contents = export_run(stored, layout, aside)
     Console().say(f"Exported to {out}: {contents}")

@@ -22,7 +22,7 @@ from rcp._types import Context, Split, Step
 
 # Lengths come from at most so many examples, since a stream has no end.
 _MEASURED = 100_000
-_QUANTILES = {"shortest": 0, "median": 0.5, "99th percentile": 0.99, "longest": 1}
+_QUANTILES = {"shortest": 0, "median": 0.5, "p99": 0.99, "longest": 1}
 _SHOWN_CHARACTERS = 1200
 
 

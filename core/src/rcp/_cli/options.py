@@ -40,10 +40,16 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def choose(source: Source, written: str, profile: str | None, running: bool) -> Recipe:
     """Resolve `profile`, or the stand-in for a machine with no GPU where that cannot mislead."""
     stand_in = source.head.without_gpu
-    if profile or not stand_in or _hardware.visible_gpus():
+    if profile or not stand_in:
         return source.resolve(profile)
     full = source.resolve()
-    if getattr(full.stages[0]["launch"].settings, "remote", False):
+    placement = full.stages[0].placement()
+    if placement.queued and placement.gpus == 0 and running:
+        raise InputError(
+            "the job asks for no GPU, and rcp does not choose a size for a cluster",
+            f"Ask for GPUs in [launch], or choose with --profile: {', '.join(source.profiles)}.",
+        )
+    if placement.queued or _hardware.visible_gpus():
         return full
     obstacle = "this is a cluster job" if _hardware.in_scheduler_job() else source.own_experiment()
     if obstacle and running:

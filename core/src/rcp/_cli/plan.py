@@ -15,6 +15,7 @@ from rcp._recipe.resolved import Stage
 from rcp._recipe.source import Source
 from rcp._run.disk import to_json
 from rcp._training.limits import total_steps
+from rcp._training.loading import measure
 from rcp._types import Context
 
 # The share of the matrix-multiply peak that training is assumed to reach.
@@ -59,15 +60,8 @@ def plan(recipe: str, profile: str | None, overrides: tuple[str, ...], as_json: 
 
 
 def _plan_stage(stage: Stage, engine: Engine, context: Context) -> dict[str, Any]:
-    train = stage.train
-    data = stage["data"].call("build_data", context=context)
-    ops = stage["kernels"].call(
-        "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
-    )
-    measured = engine.measure(
-        lambda: stage["model"].call("build_model", data=data, ops=ops, context=context, fresh=False)
-    )
-    parameters, estimate = int(measured["parameters"]), data.estimate()
+    train, (measured, estimate) = stage.train, measure(stage, engine, context)
+    parameters = int(measured["parameters"])
     # In fp32: the weights, the two moments of an Adam-like optimizer, and any moving average.
     checkpoint_bytes = 4 * parameters * (3 + bool(train.ema_decay))
     steps = total_steps(train, estimate.steps_per_epoch)

@@ -57,6 +57,5 @@ def run(
     if launcher:
         overrides = (*overrides, f"launch.use={json.dumps(launcher)}")
     resolved = options.choose(Source(recipe, overrides), recipe, profile, running=True)
-    folder = out or Path("runs", f"{resolved.name}-{resolved.profile}")
-    request = Request(folder, stop_after, accept_changes, trace)
+    request = Request(out or resolved.usual_folder, stop_after, accept_changes, trace)
     sys.exit(start(resolved, request, processes, dry_run))

@@ -58,7 +58,7 @@ def generate(run: Path, checkpoint: str | None, overrides: tuple[str, ...], watc
     Decoding is set by the [generate] table; for example, --set generate.beam_size=1.
     """
     stored = StoredRun.open(run, Console().say, checkpoint, overrides)
-    stored.stage["generate"].call("check_inputs")
+    stored.stage["generate"].check_inputs()
     task = stored_task(stored)
     lines, done = _input_lines(), 0
     at_once = 1 if sys.stdin.isatty() else _LINES_AT_ONCE

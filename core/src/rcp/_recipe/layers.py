@@ -44,8 +44,23 @@ class Table(dict[str, "Table | Leaf"]):
             else:
                 yield prefix + key, node
 
+    def table(self, key: str) -> Table:
+        """The table under `key`, which is empty if there is none."""
+        node = self.get(key, Table(self.origin))
+        if not isinstance(node, Table):
+            raise InputError(
+                f"{node.origin.place}: {key} is not a table", "Set the keys inside it."
+            )
+        return node
+
     def without(self, *keys: str) -> Table:
         return Table(self.origin, {key: node for key, node in self.items() if key not in keys})
+
+
+def node_of(value: Any, origin: Origin) -> Table | Leaf:
+    if isinstance(value, dict):
+        return Table(origin, {key: node_of(item, origin) for key, item in value.items()})
+    return Leaf(value, origin)
 
 
 def plain(node: Table | Leaf) -> Any:
@@ -127,13 +142,8 @@ def read_overrides(assignments: list[str]) -> Table:
 
 
 def _override(text: Unquoted, key: str, origin: Origin) -> Table | Leaf:
-    def grow(value: Any) -> Table | Leaf:
-        if isinstance(value, dict):
-            return Table(origin, {k: grow(v) for k, v in value.items()})
-        return Leaf(value, origin)
-
     value = text.parsed()
-    return grow(value) if isinstance(value, dict) or key == "use" else Leaf(text, origin)
+    return node_of(value, origin) if isinstance(value, dict) or key == "use" else Leaf(text, origin)
 
 
 def _read_text(path: Path) -> str:

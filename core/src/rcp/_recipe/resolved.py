@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -14,9 +17,12 @@ from rcp._errors import InputError, SettingError
 from rcp._recipe.layers import Table
 from rcp._recipe.published import Published
 from rcp._recipe.train import Train
-from rcp._recipe.values import located, written
+from rcp._recipe.values import field_types, has_tag, located, written
+from rcp._secrets import is_secret
+from rcp._types import Placement
 
 SCHEMA = 1
+_ASSIGNMENT = re.compile(r"""(\w+)=["']?[^\s"'$`/~]{8,}""")
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,18 @@ class Component:
         except SettingError as error:
             raise located(error, self.table, self.kind) from None
 
+    def check_inputs(self) -> None:
+        """Its own check. Then each `NameOrPath` that is written as a path must exist."""
+        self.call("check_inputs")
+        for key, hint in field_types(type(self.settings)).items():
+            name = getattr(self.settings, key)
+            is_path = (
+                has_tag(hint, "name or path") and isinstance(name, str) and os.path.isabs(name)
+            )
+            if is_path and not os.path.exists(name):
+                error = SettingError(key, f"there is no {name}", "Correct the path.")
+                raise located(error, self.table, self.kind)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -57,6 +75,9 @@ class Stage:
                 f"Choose one with --set {kind}.use=NAME; `rcp plugins list` shows the names.",
             )
         return self.components[kind]
+
+    def placement(self) -> Placement:
+        return self["launch"].call("placement") or Placement()
 
     def tables(self) -> dict[str, dict[str, Any]]:
         """Every setting, defaults included, as TOML data."""
@@ -76,10 +97,22 @@ class Recipe:
     notices: tuple[str, ...] = ()
     """What the user should hear first about how the recipe was resolved."""
 
+    @property
+    def usual_folder(self) -> Path:
+        return Path("runs", f"{self.name}-{self.profile}")
+
     def check_inputs(self) -> None:
         for stage in self.stages:
             for component in stage.components.values():
-                component.call("check_inputs")
+                component.check_inputs()
+        # A launcher's settings are kept in the run folder, and people share those.
+        for key, value in self.stages[0].tables()["launch"].items():
+            for text in map(str, value if isinstance(value, list) else [value]):
+                for name in filter(is_secret, _ASSIGNMENT.findall(text)):
+                    raise InputError(
+                        f"launch.{key} sets {name}, whose value would be kept in the run folder",
+                        "Set it in your shell, or under [environment] in the site file.",
+                    )
 
     def document(self) -> dict[str, Any]:
         """TOML data that resolves to this recipe again."""

@@ -13,7 +13,7 @@ from rcp import _plugins
 from rcp._errors import InputError
 from rcp._hooks import SPECS
 from rcp._recipe.reference import attribute_docs, default_of, summary_of
-from rcp._recipe.source import Head
+from rcp._recipe.source import OPTIONAL_TABLES, Head
 from rcp._recipe.train import Train
 from rcp._recipe.values import field_types
 from rcp._units import UNITS, Interval
@@ -62,7 +62,7 @@ def _component_table(kind: str) -> Schema:
         with contextlib.suppress(InputError):
             components[entry.name] = _settings(_plugins.component_class(kind, entry.name))
     names = [{"const": name, "description": c["description"]} for name, c in components.items()]
-    if kind in ("generate", "evaluate", "track"):
+    if kind in OPTIONAL_TABLES:
         names.append({"const": "none", "description": "Drops the inherited table."})
     readings: dict[str, list[Schema]] = {}
     rules = []

@@ -11,6 +11,7 @@ from rcp import _plugins, _site
 from rcp._errors import InputError, SettingError, require_range, suggest
 from rcp._hooks import SPECS
 from rcp._recipe import values
+from rcp._recipe.changes import PLACE_TABLES
 from rcp._recipe.files import anchor_local_files, find_recipe, read_recipe
 from rcp._recipe.layers import Leaf, Table, merge, plain, read_overrides
 from rcp._recipe.published import Published
@@ -19,8 +20,7 @@ from rcp._recipe.train import Train
 
 _TABLES = (*SPECS, "train")
 _DEFAULT_USE = {"kernels": "auto", "engine": "ddp", "launch": "auto"}
-_OPTIONAL_TABLES = ("generate", "evaluate", "track")
-_WHOLE_RUN = ("engine", "launch", "kernels", "track")
+OPTIONAL_TABLES = ("generate", "evaluate", "track")
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ class Head:
     """The authors' scores, for `rcp recipes` and reports."""
 
     def __post_init__(self) -> None:
-        if self.schema != SCHEMA:
-            raise SettingError("schema", f"this rcp reads schema {SCHEMA} only", "Upgrade rcp.")
+        require_range(self, "schema", at_least=1)
+        if self.schema > SCHEMA:
+            raise SettingError("schema", f"this rcp reads schemas up to {SCHEMA}", "Upgrade rcp.")
         require_range(self, "seed", at_least=0, below=2**31)
         for key in ("name", "profile"):
             if re.search(r"[/\\\0]", getattr(self, key) or ""):
@@ -56,16 +57,23 @@ class Head:
 class Source:
     """A recipe file with what it extends, and the `--set` arguments."""
 
-    def __init__(self, recipe: str | Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(
+        self, recipe: str | Path, overrides: Sequence[str] = (), without: Sequence[str] = ()
+    ) -> None:
+        """The file's tables named in `without` are not resolved, but kept in `set_aside`."""
         self.path = find_recipe(str(recipe))
-        self._tree = read_recipe(self.path)
+        tree = read_recipe(self.path)
+        if "schema" in tree:  # First, since a newer one explains any unknown key.
+            _head(Table(tree.origin, {"schema": tree["schema"]}))
+        self._tree = tree.without(*without)
+        self.set_aside = {kind: plain(tree.table(kind)) for kind in without}
         self._overrides = read_overrides(list(overrides))
         anchor_local_files(self._overrides)
         _check_keys(self._tree, "", "profiles", "stages", "extends", *values.field_types(Head))
         _check_keys(self._overrides, "", "stages", "seed", "name", "description")
-        self._profiles = _table(self._tree, "profiles")
+        self._profiles = self._tree.table("profiles")
         for name in self._profiles:
-            _check_keys(_table(self._profiles, name), f"profiles.{name}.", "stages", "seed")
+            _check_keys(self._profiles.table(name), f"profiles.{name}.", "stages", "seed")
         self.head = _head(self._tree)
         self.profiles = list(dict.fromkeys([self.head.profile, *self._profiles]))
         if self.head.without_gpu not in (None, *self.profiles):
@@ -96,7 +104,7 @@ class Source:
             raise InputError(
                 f"{self.path} has no profile '{profile}'", suggest(profile, self.profiles)
             )
-        chosen = _table(self._profiles, profile)
+        chosen = self._profiles.table(profile)
         base = merge(self._tree, chosen)
         head = _head(merge(base, self._overrides))
         overlays = _stage_overlays(base)
@@ -143,29 +151,22 @@ class Source:
 
     def _targeted_overrides(self, names: list[str]) -> dict[str, Table]:
         """`--set stages.NAME.KEY=...`, by stage."""
-        targeted = _table(self._overrides, "stages")
+        targeted = self._overrides.table("stages")
         for name, node in targeted.items():
             if name not in names:
                 raise InputError(f"{node.origin.place}: no stage '{name}'", suggest(name, names))
-            _check_keys(_table(targeted, name), f"stages.{name}.")
-        return {name: _table(targeted, name) for name in names}
+            _check_keys(targeted.table(name), f"stages.{name}.")
+        return {name: targeted.table(name) for name in names}
 
 
 def _head(tree: Table) -> Head:
     return values.build(Head, tree.without("profiles", "stages", *_TABLES), "")
 
 
-def _table(parent: Table, key: str) -> Table:
-    node = parent.get(key, Table(parent.origin))
-    if not isinstance(node, Table):
-        raise InputError(f"{node.origin.place}: {key} is not a table", "Set the keys inside it.")
-    return node
-
-
 def _check_keys(tree: Table, prefix: str, *allowed: str) -> None:
     for key, node in tree.items():
         if key in _TABLES:
-            _table(tree, key)
+            tree.table(key)
         elif key not in allowed:
             raise InputError(
                 f"{node.origin.place}: unknown key {prefix}{key}", suggest(key, allowed + _TABLES)
@@ -190,14 +191,14 @@ def _stage_overlays(base: Table) -> dict[str, Table]:
 def _stage(name: str, tables: Table) -> Stage:
     components = {}
     for kind in SPECS:
-        table = _table(tables, kind)
-        if kind in _OPTIONAL_TABLES and plain(table) in ({}, {"use": "none"}):
+        table = tables.table(kind)
+        if kind in OPTIONAL_TABLES and plain(table) in ({}, {"use": "none"}):
             continue
-        components[kind] = _component(kind, table)
-    return Stage(name, values.build(Train, _table(tables, "train"), "train"), components)
+        components[kind] = component(kind, table)
+    return Stage(name, values.build(Train, tables.table("train"), "train"), components)
 
 
-def _component(kind: str, table: Table) -> Component:
+def component(kind: str, table: Table) -> Component:
     if "use" not in table and kind not in _DEFAULT_USE:
         names = suggest("", (entry.name for entry in _plugins.of_kind(kind)))
         raise InputError(f"{table.origin.place}: {kind}.use is missing", names)
@@ -215,7 +216,8 @@ def _component(kind: str, table: Table) -> Component:
 def _check_whole_run(stages: tuple[Stage, ...]) -> None:
     first = stages[0]
     for stage in stages[1:]:
-        differing = [f"[{k}]" for k in _WHOLE_RUN if stage.tables().get(k) != first.tables().get(k)]
+        ours, theirs = stage.tables(), first.tables()
+        differing = [f"[{kind}]" for kind in PLACE_TABLES if ours.get(kind) != theirs.get(kind)]
         if stage.train.precision != first.train.precision:
             differing.append("train.precision")
         if stage.train.init_from not in (None, first.train.init_from):

@@ -61,9 +61,9 @@ class Train:
     """Passes over the training data in this stage."""
     budget_seconds: Seconds | None = None
     """Time for this stage, evaluation and saving included. Schedules by time span it."""
-    exit_seconds: Seconds | None = operational(None)
+    exit_seconds: Seconds | None = None
     """Ends the stage at this time without reshaping its schedule."""
-    stop_when: str | tuple[str, ...] = operational(())
+    stop_when: str | tuple[str, ...] = ()
     """Ends the stage at a score: `"valid.bleu >= 27"`, `"valid.loss > 2.1 after 12h"`."""
     init_from: Location | None = None
     """A run or checkpoint folder whose weights and tokenizer the run starts from."""
@@ -86,7 +86,8 @@ class Train:
     best: str = "min valid.loss"
     """What makes a checkpoint the best, such as `"max valid.bleu"`."""
     final_weights: Literal["best", "last", "average"] = operational("best")
-    """The weights to score and use at the end; `"average"` is the mean of the latest kept."""
+    """The weights to score and use at the end. `"average"` is the mean of the last ones and of the
+    latest that `save_every` saved: `keep_checkpoints` in all."""
     max_skipped_steps: int = operational(30)
     """The run fails after this many updates in a row with a loss or gradient that is not finite."""
 
@@ -110,7 +111,16 @@ class Train:
                 raise SettingError(
                     "eval_every", "the phases do not cover the stage", "Let `until` rise to 1."
                 )
-        self.conditions()
+        if self.conditions() and self.eval_every == Interval(0):
+            raise SettingError(
+                "stop_when", "nothing is validated before the end", "Set train.eval_every too."
+            )
+        if self.final_weights == "average" and self.save_every.unit == "seconds":
+            raise SettingError(
+                "final_weights",
+                "an average of saves by the clock would depend on the hardware",
+                'Give train.save_every in updates or epochs, such as "1ep".',
+            )
 
     def conditions(self) -> list[Condition]:
         texts = [self.stop_when] if isinstance(self.stop_when, str) else self.stop_when

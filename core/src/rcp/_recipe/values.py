@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from rcp._errors import InputError, SettingError, suggest
-from rcp._recipe.layers import Leaf, Origin, Table, Unquoted
+from rcp._recipe.layers import Leaf, Origin, Table, Unquoted, node_of
 from rcp._units import Interval, amount
 
 T = TypeVar("T")
@@ -115,15 +115,9 @@ def _convert(hint: Any, node: Table | Leaf, key: str) -> Any:
         hints = arguments if fixed else arguments[:1] * len(node.value)
         if len(hints) != len(node.value):
             raise _Mismatch
-        items = (_node(item, node.origin) for item in node.value)
+        items = (node_of(item, node.origin) for item in node.value)
         return form(_convert(h, item, key) for h, item in zip(hints, items, strict=True))
     return _scalar(hint, node.value, node.origin)
-
-
-def _node(value: Any, origin: Origin) -> Table | Leaf:
-    if isinstance(value, dict):
-        return Table(origin, {key: _node(item, origin) for key, item in value.items()})
-    return Leaf(value, origin)
 
 
 def _scalar(hint: Any, value: Any, origin: Origin) -> Any:
@@ -182,8 +176,9 @@ def describe(hint: Any) -> str:
     return "any value" if hint is Any else "a table"
 
 
-def holds_locations(hint: Any) -> bool:
-    return any(argument == "location" or holds_locations(argument) for argument in get_args(hint))
+def has_tag(hint: Any, tag: str) -> bool:
+    """Whether the type is, or holds, the kind of setting that is annotated with `tag`."""
+    return any(argument == tag or has_tag(argument, tag) for argument in get_args(hint))
 
 
 def written(value: Any) -> Any:

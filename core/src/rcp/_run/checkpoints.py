@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from rcp._errors import InputError, RunError
-from rcp._run.disk import sync, writing
+from rcp._run.disk import checksum, sync, write_whole, writing
 from rcp._run.state import State
 
 FORMAT = 1
+MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -24,10 +26,11 @@ class Damaged(RunError):
     pass
 
 
-def check_format(version: object, path: Path) -> None:
-    if version != FORMAT:
+def refuse_newer(version: object, newest: int, path: Path) -> None:
+    if isinstance(version, int) and version > newest:
         raise InputError(
-            f"{path} has format {version}, and this rcp reads format {FORMAT}", "Upgrade rcp."
+            f"{path} has format {version}, and this rcp reads formats up to {newest}",
+            "Upgrade rcp. Nothing was changed.",
         )
 
 
@@ -39,23 +42,12 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> Checkpoint:
         """Read the manifest, and check every file against it."""
-        file = path / "manifest.json"
-        try:
-            manifest = json.loads(file.read_bytes())
-            if manifest.pop("crc32") != _manifest_checksum(manifest):
-                raise ValueError("its checksum does not match")
-            check_format(manifest["format"], path)
-            for name, expected in manifest["files"].items():
-                if _checksum(file := path / name) != expected:
+        manifest = _read_manifest(path)
+        for name, expected in manifest["files"].items():
+            with _reading(path / name):
+                if checksum(path / name) != expected:
                     raise ValueError("its size or checksum does not match")
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            if isinstance(error, PermissionError):
-                raise RunError(f"cannot read {file}: {error.strerror}", "Mend that.") from None
-            cause = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise Damaged(
-                f"{file} is damaged: {cause}", "Restore it from a copy, or use another checkpoint."
-            ) from None
-        return cls(path, State(**manifest["state"]))
+        return cls(path, State.stored(manifest["state"]))
 
 
 class Checkpoints:
@@ -68,6 +60,13 @@ class Checkpoints:
     def steps(self) -> list[int]:
         names = (_NAME.fullmatch(path.name) for path in self.root.glob("step-*"))
         return sorted(int(match[1]) for match in names if match)
+
+    def glance(self) -> State | None:
+        """The newest state that can be read, without the cost of checking its tensors."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(Damaged):
+                return State.stored(_read_manifest(self.path(step))["state"])
+        return None
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest sound checkpoint. It is an error if there are only damaged ones."""
@@ -84,7 +83,7 @@ class Checkpoints:
         if faults:
             raise RunError(
                 "\n".join([*faults, "No sound checkpoint is left."]),
-                f"Restore one from a copy, or move {self.root} away to train from the start.",
+                "Restore one from a copy, or choose another --out to train from the start.",
             )
         return None
 
@@ -92,6 +91,9 @@ class Checkpoints:
         """Remove what a killed save left, and set the damaged ones after `latest` aside."""
         for leftover in self.root.glob(".*.partial"):
             shutil.rmtree(leftover, ignore_errors=True)
+        for leftover in self.root.glob("step-*/.*.partial"):
+            with writing(leftover):
+                leftover.unlink()
         for path in (self.path(step) for step in self.steps() if step > latest):
             with writing(path):
                 path.rename(path.with_name(f"damaged-{path.name}-{time.time_ns()}"))
@@ -101,33 +103,45 @@ class Checkpoints:
         return self.root / f".{self.path(step).name}.partial"
 
     def publish(self, state: State) -> None:
-        aside, path = self.aside(state.step), self.path(state.step)
-        files = {file.name: _checksum(file) for file in sorted(aside.iterdir())}
-        manifest = {"format": FORMAT, "step": state.step, "state": asdict(state), "files": files}
-        # Through JSON first, so that the checksum is of what will be read back.
-        manifest = json.loads(json.dumps(manifest))
-        manifest["crc32"] = _manifest_checksum(manifest)
-        (aside / "manifest.json").write_text(json.dumps(manifest, indent=2) + "\n")
+        aside = self.aside(state.step)
+        files = {file.name: checksum(file) for file in sorted(aside.iterdir())}
+        (aside / MANIFEST).write_text(_manifest(state, files))
         for file in (*aside.iterdir(), aside):
             sync(file)
-        aside.rename(path)
+        aside.rename(self.path(state.step))
         sync(self.root)
 
-    def rotate(self, keep: int, best: int | None) -> None:
-        for step in self.steps()[:-keep]:
-            if step != best:
-                # Renamed first: a kill must not leave half a checkpoint under a real name.
-                shutil.rmtree(self.path(step).rename(self.aside(step)))
+    def amend(self, state: State) -> None:
+        """Replace the state of a published checkpoint, whose tensors stay."""
+        path = self.path(state.step)
+        write_whole(path / MANIFEST, _manifest(state, _read_manifest(path)["files"]))
+        sync(path)
+
+    def surplus(self, keep: int, spared: Collection[int | None]) -> list[int]:
+        return [step for step in self.steps()[:-keep] if step not in spared]
+
+    def rotate(self, keep: int, spared: Collection[int | None]) -> None:
+        for step in self.surplus(keep, spared):
+            # Renamed first: a kill must not leave half a checkpoint under a real name. On NFS a
+            # file that someone is reading cannot go yet, and is left to `tidy`.
+            shutil.rmtree(self.path(step).rename(self.aside(step)), ignore_errors=True)
+
+    def way_back(self, suspect: int) -> str:
+        """Advice for a run whose last update to change the weights, `suspect`, may be the ruin."""
+        steps = self.steps()
+        if not (sound := [n for n in steps if n < suspect] or [n for n in steps if n == suspect]):
+            return "No trained checkpoint was saved."
+        later = " To go on from it, delete the later ones." if sound[-1] != steps[-1] else ""
+        return f"The last good checkpoint is {self.path(sound[-1])}.{later}"
 
     def choose(self, which: str, latest: Checkpoint, keep: int) -> list[Checkpoint]:
         """The checkpoints whose mean is `"best"`, `"last"`, `"average"` or a step's number."""
-        best, last = latest.state.best_step, latest.state.step
+        state, last = latest.state, latest.state.step
         if which == "average":
-            first = last - latest.state.stage_step
-            steps = [step for step in self.steps() if first < step < last][::-1][: keep - 1]
-            steps = [*reversed(steps), last]
+            earlier = [n for n in state.averaged or self.steps() if 0 < last - n < state.stage_step]
+            steps = [*earlier, last][-keep:]
         elif which in ("best", "last"):
-            steps = [best if which == "best" and best is not None else last]
+            steps = [state.best_step if which == "best" and state.best_step is not None else last]
         elif which.isdecimal() and int(which) in self.steps():
             steps = [int(which)]
         else:
@@ -139,13 +153,39 @@ class Checkpoints:
         return [latest if step == last else Checkpoint.open(self.path(step)) for step in steps]
 
 
-def _checksum(path: Path) -> dict[str, int]:
-    crc = size = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            crc, size = zlib.crc32(block, crc), size + len(block)
-    return {"bytes": size, "crc32": crc}
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    """A fault of the file system is not damage: that would set a sound checkpoint aside."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = "it is missing" if isinstance(error, FileNotFoundError) else error
+        raise Damaged(
+            f"{file} is damaged: {cause}", "Restore it from a copy, or use another checkpoint."
+        ) from None
+    except OSError as error:
+        raise RunError(f"cannot read {file}: {error.strerror}", "Mend that.") from None
 
 
-def _manifest_checksum(manifest: dict[str, Any]) -> int:
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    with _reading(folder / MANIFEST):
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        stored = manifest.pop("crc32", None)
+        # A newer format may be sealed in another way. If it is this one's seal that a flipped bit
+        # in the number has broken, that is damage.
+        if stored != _seal({**manifest, "format": FORMAT}):
+            refuse_newer(manifest["format"], FORMAT, folder)
+        if stored != _seal(manifest):
+            raise ValueError("its checksum does not match")
+    return manifest
+
+
+def _manifest(state: State, files: dict[str, Any]) -> str:
+    manifest = {"format": FORMAT, "step": state.step, "state": asdict(state), "files": files}
+    # Through JSON first, so that the checksum is of what will be read back.
+    manifest = json.loads(json.dumps(manifest))
+    return json.dumps({**manifest, "crc32": _seal(manifest)}, indent=2) + "\n"
+
+
+def _seal(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a power cut."""
+"""Writes that survive a kill or a power cut, and checks on what is read back."""
 
 from __future__ import annotations
 
@@ -6,11 +6,16 @@ import contextlib
 import json
 import math
 import os
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rcp._errors import RunError
+from rcp._errors import InputError, RunError
+
+# NFS may go on denying for a minute that a file exists.
+_SHARING_SECONDS = 70
 
 
 def sync(path: Path) -> None:
@@ -36,16 +41,41 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def replace_text(path: Path, text: str) -> None:
-    """Readers see the old content or the new, never a part."""
-    aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Write a file, and any folder that it needs. Readers see the old content or all the new.
+
+    Text is written as UTF-8. A full or read-only disk raises `RunError`.
+    """
+    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    encoded = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            aside.write_text(text, encoding="utf-8")
+            aside.write_bytes(encoded)
             sync(aside)
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
+
+
+def await_shared(path: Path) -> None:
+    """Wait until this node sees a file that the first process has written."""
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"this node does not see {path}, which the first one wrote",
+                "Choose an --out that all nodes share.",
+            )
+        time.sleep(0.5)
+
+
+def checksum(path: Path) -> dict[str, int]:
+    crc = size = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc, size = zlib.crc32(block, crc), size + len(block)
+    return {"bytes": size, "crc32": crc}
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

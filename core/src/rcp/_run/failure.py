@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from time import time_ns
 
-from rcp._run.disk import replace_text
+from rcp._run.disk import write_whole
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,4 @@ class Failure:
         return True
 
     def publish(self, file: Path) -> None:
-        replace_text(file, json.dumps(asdict(self)))
+        write_whole(file, json.dumps(asdict(self)))

@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,12 +17,16 @@ import tomli_w
 from rcp import _plugins
 from rcp._errors import InputError
 from rcp._hooks import SPECS
+from rcp._recipe.changes import PLACE_TABLES, Change, changes
 from rcp._recipe.resolved import Recipe
 from rcp._recipe.source import Source
-from rcp._run.checkpoints import FORMAT, Checkpoints, check_format
-from rcp._run.disk import replace_text, to_json, writing
+from rcp._run.checkpoints import Checkpoints, refuse_newer
+from rcp._run.disk import checksum, to_json, write_whole, writing
 from rcp._run.metrics import Metrics
+from rcp._run.state import State
 from rcp._secrets import redacted
+
+FORMAT = 1
 
 
 class RunFolder:
@@ -51,7 +56,9 @@ class RunFolder:
         """`run.json`: the folder's format, and the changes accepted along the way."""
         record = _read_json(self._marker)
         if "rcp_format" in record:
-            check_format(record["rcp_format"], self.path)
+            refuse_newer(record["rcp_format"], FORMAT, self.path)
+        elif self.checkpoints.glance():  # The file is lost, and the run is not.
+            return {"rcp_format": FORMAT, "changes": []}
         return record
 
     def check_claim(self) -> None:
@@ -65,15 +72,13 @@ class RunFolder:
     def claim(self) -> None:
         """Make the folder, unless something that is not a run is in the way."""
         self.check_claim()
-        if not self.exists:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-            replace_text(self._marker, to_json({"rcp_format": FORMAT, "changes": []}, 2))
+        if "rcp_format" not in _read_json(self._marker):
+            write_whole(self._marker, to_json({"rcp_format": FORMAT, "changes": []}, 2))
 
     def note_changes(self, step: int, changes: Sequence[str]) -> None:
         record = self.record()
-        record["changes"] += [{"step": step, "change": change} for change in changes]
-        replace_text(self._marker, to_json(record, 2))
+        record.setdefault("changes", []).extend({"step": step, "change": c} for c in changes)
+        write_whole(self._marker, to_json(record, 2))
 
     @contextlib.contextmanager
     def lock(self, holder: str) -> Iterator[None]:
@@ -101,16 +106,43 @@ class RunFolder:
             for table in (tables[kind] for kind in SPECS if kind in tables):
                 if local := _plugins.local_file(table.get("use", "")):
                     table["use"] = f"./{self._keep_code(local[0])}:{local[1]}"
-        replace_text(file, tomli_w.dumps(document))
+        write_whole(file, tomli_w.dumps(document))
 
     def read_recipe(self, overrides: Sequence[str] = ()) -> Recipe:
-        return Source(self.recipe_file, overrides).resolve()
+        """Without its launcher, engine and tracker, which another machine may not have."""
+        return self._stored(overrides, ("launch", "engine", "track"))[0]
+
+    def changes_to(self, recipe: Recipe) -> list[Change]:
+        try:
+            stored, place = self._stored((), PLACE_TABLES)
+        except InputError as error:
+            return [Change("recipe.toml", f"cannot be read: {error.cause}", "this recipe", "maths")]
+        return changes(stored, recipe, place)
+
+    def asset_checksums(self) -> dict[str, dict[str, int]]:
+        files = (path.relative_to(self.assets) for path in sorted(self.assets.rglob("*")))
+        return {
+            file.as_posix(): checksum(self.assets / file)
+            for file in files
+            if (self.assets / file).is_file() and not re.search(r"(^|/)[._]", file.as_posix())
+        }
+
+    def check_assets(self, state: State) -> None:
+        """A plugin would take a missing tokenizer for one that it has yet to learn."""
+        for name, expected in state.assets.items():
+            file = self.assets / name
+            if not file.is_file() or checksum(file) != expected:
+                fault = "has changed" if file.is_file() else "is missing"
+                raise InputError(
+                    f"{file} {fault}, and the weights were trained with it",
+                    "Restore it from a copy, or from a new run of the same recipe and data.",
+                )
 
     def result(self) -> dict[str, Any]:
         return _read_json(self.result_file)
 
     def write_result(self, result: dict[str, Any]) -> None:
-        replace_text(self.result_file, to_json(result, 2))
+        write_whole(self.result_file, to_json(result, 2))
 
     def write_failure(self, recipe: Recipe, message: str) -> None:
         with contextlib.suppress(Exception):  # The disk may be the failure.
@@ -124,6 +156,26 @@ class RunFolder:
                     "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
                 }
             )
+
+    def _stored(
+        self, overrides: Sequence[str], without: Sequence[str]
+    ) -> tuple[Recipe, dict[str, Any]]:
+        if not self.recipe_file.is_file():
+            raise InputError(
+                f"{self.recipe_file} is missing",
+                "Run the run's own command with --accept-changes, which writes it again.",
+            )
+        try:
+            source = Source(self.recipe_file, overrides, without)
+            return source.resolve(), source.set_aside
+        except InputError as error:
+            if (
+                not error.cause.startswith(str(self.recipe_file))
+                or "unknown key" not in error.cause
+            ):
+                raise
+            remedy = "A newer rcp or plugin probably wrote it. Upgrade, or remove the key."
+            raise InputError(error.cause, remedy) from None
 
     def _keep_code(self, source: Path) -> str:
         content = source.read_bytes()

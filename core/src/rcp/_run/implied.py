@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rcp import _plugins
-from rcp._errors import InputError
+from rcp._errors import InputError, RunError
 from rcp._recipe import values
 from rcp._recipe.layers import Leaf, Table
 from rcp._recipe.resolved import Component, Recipe
@@ -18,11 +18,15 @@ def with_implied(recipe: Recipe) -> Recipe:
     """They fill in what the recipe leaves open. Where both speak, they must agree."""
     first = recipe.stages[0]
     launcher = first["launch"]
-    if not hasattr(launcher.settings, "implied_settings"):
-        return recipe
-    implied: Mapping[str, Any] = launcher.call("implied_settings")
+    implied: Mapping[str, Any] | None = launcher.call("implied_settings")
     if not implied:
         return recipe
+    for key in implied:
+        if key != "train.precision" and not key.startswith("engine."):
+            raise RunError(
+                f"the launcher '{launcher.use}' implies {key}",
+                "Its `implied_settings` may give train.precision and engine.* only.",
+            )
 
     def require(key: str, written: Any) -> None:
         if written != implied[key]:

@@ -2,33 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
-from rcp._run.disk import replace_text, sync, to_json, writing
+from rcp._run.disk import sync, to_json, write_whole, writing
+
+COLUMNS = (
+    *("split", "step", "stage", "loss", "lr", "grad_norm", "epochs", "skipped_steps"),
+    *("tokens", "seconds", "final", "checkpoint"),
+)
+"""rcp's own, which no plugin's metric may be named."""
 
 
 class Metrics:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def rows(self) -> list[dict[str, Any]]:
+        """Without a line that is still being written, that a kill has cut, or that is no row."""
+        found = []
+        for line in self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []:
+            with contextlib.suppress(ValueError, KeyError, TypeError):
+                row = json.loads(line)
+                if isinstance(row["step"], int) and isinstance(row["split"], str):
+                    found.append(row)
+        return found
+
     def append(self, row: dict[str, Any]) -> None:
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(to_json(row))
 
     def sync(self) -> None:
-        with writing(self.path):
-            sync(self.path)
+        if self.path.exists():
+            with writing(self.path):
+                sync(self.path)
 
-    def rewind(self, step: int) -> None:
-        """Drop what will be written again: later rows, final scores, and a line cut by a kill."""
-        kept = []
-        for line in self.path.read_bytes().split(b"\n") if self.path.exists() else []:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if row["step"] <= step and not row.get("final"):
-                kept.append(to_json(row))
-        replace_text(self.path, "".join(kept))
+    def rewind(self, step: int, validated: bool) -> None:
+        """Drop what will be written again: final scores, and the rows after `step`'s."""
+        last = (step, validated)
+        kept = [row for row in self.rows() if (row["step"], row["split"] != "train") <= last]
+        write_whole(self.path, "".join(to_json(row) for row in kept if not row.get("final")))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -14,7 +13,6 @@ from rcp import _hardware, _signals
 from rcp._console import Console
 from rcp._errors import InputError, RunError
 from rcp._job import Job
-from rcp._recipe.changes import changes
 from rcp._recipe.resolved import Component, Recipe
 from rcp._run.disk import writing
 from rcp._run.failure import Failure
@@ -23,20 +21,14 @@ from rcp._run.implied import with_implied
 from rcp._run.request import Request
 from rcp._run.stored import inherit_assets
 from rcp._run.summary import summarize
-from rcp._secrets import is_secret
 from rcp._worker import exit_status, work
-
-# Changing only these gives a finished run nothing to do.
-_IDLE = ("launch.", "engine.", "kernels.", "track.", "_every", "micro_batch", "keep_checkpoints")
-_ASSIGNMENT = re.compile(r"""(\w+)=["']?[^\s"'$`/~]{8,}""")
 
 
 def start(recipe: Recipe, request: Request, processes: int | None, dry_run: bool) -> int:
     folder, recipe = RunFolder(request.folder), with_implied(recipe)
-    launcher = recipe.stages[0]["launch"]
+    launcher, placement = recipe.stages[0]["launch"], recipe.stages[0].placement()
     # Under srun, a launcher that is told its node's number is meant to run once on each node.
-    spans_nodes = hasattr(launcher.settings, "joins") and launcher.settings.nodes > 1
-    launched = _hardware.launched_as(by_srun=not spans_nodes)
+    launched = _hardware.launched_as(by_srun=placement.nodes == 1)
     if launched and processes not in (None, launched[1]):
         raise InputError(
             f"-n {processes} contradicts the launcher's {launched[1]} processes", "Drop -n."
@@ -45,12 +37,17 @@ def start(recipe: Recipe, request: Request, processes: int | None, dry_run: bool
         idle = dry_run or _is_finished(folder, recipe, request)
         return 0 if idle else work(request.arguments(), recipe)
     count = processes or _hardware.visible_gpus() or 1
-    job = Job(folder.path, request.arguments(), count, dry_run, processes is not None)
+    job = Job(
+        folder=folder.path,
+        arguments=request.arguments(),
+        processes=count,
+        dry_run=dry_run,
+        processes_given=processes is not None,
+    )
     for notice in recipe.notices:
         Console().say(notice)
     recipe.check_inputs()
-    _refuse_secrets(recipe)
-    joins = not launched and getattr(launcher.settings, "joins", False)
+    joins = not launched and placement.node_rank > 0
     if dry_run or joins:
         if not joins:
             folder.check_claim()
@@ -64,13 +61,13 @@ def start(recipe: Recipe, request: Request, processes: int | None, dry_run: bool
         held.enter_context(folder.lock("command"))
         with folder.lock("training"):
             if _is_finished(folder, recipe, request):
-                for line in [f"{folder} is already finished.", *summarize(folder.result(), folder)]:
-                    Console().say(line)
+                summary = summarize(folder.result(), recipe, folder)
+                Console().say("\n".join([f"{folder} is already finished.", *summary]))
                 if request.trace:
                     Console().say("Nothing was traced.")
                 return 0
             _set_up(folder, recipe)
-        if not launched and getattr(launcher.settings, "remote", False):
+        if not launched and placement.queued:
             held.close()  # The job will want it.
             return int(launcher.call("launch", job=job))
         earlier = folder.result()
@@ -88,26 +85,39 @@ def _join(recipe: Recipe, launcher: Component, job: Job) -> int:
     return status or exit_status(RunFolder(job.folder).result())
 
 
-def _refuse_secrets(recipe: Recipe) -> None:
-    """A launcher's settings are kept in the run folder, and people share those."""
-    for key, value in recipe.stages[0].tables()["launch"].items():
-        for text in map(str, value if isinstance(value, list) else [value]):
-            for name in filter(is_secret, _ASSIGNMENT.findall(text)):
-                raise InputError(
-                    f"launch.{key} sets {name}, whose value would be kept in the run folder",
-                    "Set it in your shell, or under [environment] in the site file.",
-                )
+def status_of(folder: RunFolder, recipe: Recipe) -> str:
+    """`"new"`, `"changed"` for a finished run of other settings, or else the run's status."""
+    if not folder.exists:
+        return "new"
+    status = str(folder.result().get("status", "unfinished"))
+    if status == "finished" and any(c.weight != "place" for c in folder.changes_to(recipe)):
+        return "changed"
+    return status
 
 
 def _is_finished(folder: RunFolder, recipe: Recipe, request: Request) -> bool:
-    """Also refuses a recipe that would change what the folder has trained."""
+    """Also refuses a recipe that would change or delete what the folder has trained."""
+    if status_of(folder, recipe) == "finished":
+        return True
     if not folder.checkpoints.steps():
+        if steps := folder.result().get("steps"):
+            raise InputError(
+                f"{folder} was trained for {steps:,} updates, and its checkpoints are gone",
+                f"Put them back into {folder.checkpoints.root}, or choose another --out.",
+            )
         return False
-    found = changes(folder.read_recipe(), recipe)
-    if not request.accept_changes and (grave := [c for c in found if c.weight == "maths"]):
-        raise request.refusal([str(change) for change in grave])
-    idle = all(any(part in change.key for part in _IDLE) for change in found)
-    return idle and folder.result().get("status") == "finished"
+    found, state = folder.changes_to(recipe), folder.checkpoints.glance()
+    grave = [str(change) for change in found if change.weight == "maths"]
+    for change in found:
+        if state and change.key.endswith("train.keep_checkpoints") and change.old and change.new:
+            lost = folder.checkpoints.surplus(change.new, [state.best_step])
+            if lost and change.new < change.old:
+                grave.append(f"{change}, which would delete {len(lost)} checkpoint(s)")
+    if grave and not request.accept_changes:
+        raise request.refusal(grave)
+    if state:
+        folder.check_assets(state)
+    return False
 
 
 def _set_up(folder: RunFolder, recipe: Recipe) -> None:

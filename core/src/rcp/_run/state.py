@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
 @dataclass
 class State:
+    """A new field needs a default. One that an older rcp must not ignore needs a new format."""
+
     stage: int = 0
     step: int = 0
     """Updates done, over all stages."""
@@ -19,6 +22,8 @@ class State:
     """Of each split of this stage."""
     choices: dict[str, Any] = field(default_factory=dict)
     """The hardware, and what each `"auto"` came to."""
+    assets: dict[str, dict[str, int]] = field(default_factory=dict)
+    """The checksum of each of the run's assets, without which the weights mean nothing."""
 
     # The rest starts afresh with each stage.
     stage_step: int = 0
@@ -31,10 +36,20 @@ class State:
     skipped_in_a_row: int = 0
     unlogged: dict[str, list[float]] = field(default_factory=dict)
     """Each metric's sum and divisor since the last logged row."""
+    validation_due: bool = False
+    """These weights were saved first, and have yet to be validated."""
     valid: dict[str, Any] | None = None
     """The evaluation of exactly these weights, if there was one."""
     best_step: int | None = None
     best_value: float | None = None
+    judged_by: dict[str, str] = field(default_factory=dict)
+    """The settings and data behind `best_value`."""
+    averaged: list[int] = field(default_factory=list)
+    """The latest saves that `save_every` called for. Those of stops must not sway an average."""
+
+    @classmethod
+    def stored(cls, values: Mapping[str, Any]) -> State:
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
 
     def next_stage(self) -> State:
         return State(self.stage + 1, self.step, self.tokens, self.seconds, self.skipped_steps)

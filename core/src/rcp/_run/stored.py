@@ -9,11 +9,8 @@ from pathlib import Path
 
 from rcp._errors import InputError
 from rcp._recipe.resolved import Recipe, Stage
-from rcp._run.checkpoints import Checkpoint
+from rcp._run.checkpoints import MANIFEST, Checkpoint
 from rcp._run.folder import RunFolder
-
-# Using the weights needs neither the run's launcher nor its tracker, which may not be installed.
-_DETACHED = ("launch.use=auto", "track.use=none")
 
 
 @dataclass(frozen=True)
@@ -34,7 +31,8 @@ class StoredRun:
     ) -> StoredRun:
         """`path` is a run folder, a checkpoint or an export. `which` defaults to the recipe's."""
         folder = folder_of(path)
-        recipe = folder.read_recipe([*_DETACHED, *overrides])
+        folder.checkpoints.glance()  # A newer format is the better explanation of a newer recipe.
+        recipe = folder.read_recipe(overrides)
         if folder.path != RunFolder(path).path or _is_export(folder):
             if which:
                 raise InputError(f"{path} is a checkpoint already", "Drop --checkpoint.")
@@ -45,6 +43,7 @@ class StoredRun:
             chosen = folder.checkpoints.choose(which, latest, train.keep_checkpoints)
         else:
             raise InputError(f"{folder} has no checkpoint yet", "Train it first with `rcp run`.")
+        folder.check_assets(chosen[-1].state)
         return cls(folder, recipe, recipe.stages[chosen[-1].state.stage], chosen)
 
     @property
@@ -73,7 +72,7 @@ def folder_of(path: Path) -> RunFolder:
 
 def _is_export(folder: RunFolder) -> bool:
     """The safetensors export is a checkpoint that has the recipe and the assets inside it."""
-    return folder.recipe_file.is_file() and (folder.path / "manifest.json").is_file()
+    return folder.recipe_file.is_file() and (folder.path / MANIFEST).is_file()
 
 
 def weights_name(checkpoints: Sequence[Checkpoint]) -> str:

@@ -8,13 +8,14 @@ from typing import Any
 
 from rcp import _plugins
 from rcp._console import duration, figures
+from rcp._recipe.resolved import Recipe
 from rcp._run.folder import RunFolder
 
 _SAMPLES = 3
 _SAMPLE_CHARACTERS = 300
 
 
-def summarize(result: Mapping[str, Any], folder: RunFolder) -> list[str]:
+def summarize(result: Mapping[str, Any], recipe: Recipe, folder: RunFolder) -> list[str]:
     title = f"{result['recipe']} ({result['profile']})"
     if result["status"] != "finished":
         how = f"Interrupted by {result['signal']}" if "signal" in result else "Stopped"
@@ -33,7 +34,7 @@ def summarize(result: Mapping[str, Any], folder: RunFolder) -> list[str]:
     lines += score_lines(result)
     name = shlex.quote(str(folder))
     lines += ["", "Next:"]
-    if result["generates"]:
+    if "generate" in recipe.stages[-1].components:
         lines.append(f"  rcp generate {name} < input.txt")
     lines.append(f"  rcp eval {name} --split valid")
     if any(entry.name == "report" for entry in _plugins.of_kind("command")):

@@ -16,6 +16,7 @@ def versions(recipe: Recipe) -> dict[str, str]:
     """Python, the recipe's plugins, and those of their dependencies that were loaded."""
     used = {(c.kind, c.use) for stage in recipe.stages for c in stage.components.values()}
     plugins = {e.distribution: e.version for e in _plugins.installed() if (e.kind, e.name) in used}
+    plugins = {"rcp-core": _plugins.core_version(), **plugins}
     libraries = {}
     for owner in ("rcp", *plugins):
         for distribution in importlib.metadata.distributions(name=owner):

@@ -9,11 +9,11 @@ from pathlib import Path
 from rcp._console import Console
 from rcp._errors import InputError, RunError
 from rcp._run.card import model_card
-from rcp._run.disk import replace_text, writing
+from rcp._run.disk import write_whole, writing
 from rcp._run.folder import RunFolder
 from rcp._run.stored import StoredRun
 from rcp._training.loading import stored_task
-from rcp._training.saving import save
+from rcp._training.saving import save_alone
 from rcp._training.task import Task
 
 PLAIN = "safetensors"
@@ -40,21 +40,22 @@ def export_run(run: StoredRun, layout: str | None, folder: Path) -> str:
         _write_plain(run, task, folder)
         contents = _check_plain(task, folder)
     if not (folder / "README.md").exists():
-        replace_text(folder / "README.md", model_card(run, task.parameters, contents))
+        write_whole(folder / "README.md", model_card(run, task.parameters, contents))
     return str(contents)
 
 
 def _write_plain(run: StoredRun, task: Task, path: Path) -> None:
     """A checkpoint of the final weights alone, with the recipe and assets that it needs."""
     folder, state = RunFolder(path), replace(run.checkpoints[-1].state, data=None, valid=None)
-    save(task.engine, folder, state, keep=1)
+    if run.folder.assets.is_dir():
+        with writing(path):
+            shutil.copytree(run.folder.assets, folder.assets)
+    save_alone(task.engine, folder, state)
     folder.write_recipe(run.recipe, folder.recipe_file)
     with writing(path):
         for file in folder.checkpoints.path(state.step).iterdir():
             file.rename(path / file.name)
         shutil.rmtree(folder.checkpoints.root)
-        if run.folder.assets.is_dir():
-            shutil.copytree(run.folder.assets, folder.assets)
 
 
 def _check_plain(task: Task, path: Path) -> str:

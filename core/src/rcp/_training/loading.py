@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from rcp._console import Console
+from rcp._engine import Engine
 from rcp._errors import InputError
 from rcp._recipe.resolved import Stage
 from rcp._run.stored import StoredRun, weights_name
 from rcp._training.task import Task
-from rcp._types import Context
+from rcp._types import Context, Estimate
+
+
+def measure(stage: Stage, engine: Engine, context: Context) -> tuple[Mapping[str, float], Estimate]:
+    """The sizes of the model and the data, with no memory taken and nothing downloaded."""
+    data = stage["data"].call("build_data", context=context)
+    ops = stage["kernels"].call(
+        "build_ops", device="meta", precision=engine.precision, recorded=None, context=context
+    )
+    measured = engine.measure(
+        lambda: stage["model"].call("build_model", data=data, ops=ops, context=context, fresh=False)
+    )
+    return measured, data.estimate()
 
 
 def blank_task(stage: Stage, seed: int, assets: Path) -> Task:

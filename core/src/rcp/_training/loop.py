@@ -40,41 +40,66 @@ class Loop:
 
     def run(self) -> str | None:
         """Train until the stage ends or is told to stop. Returns the signal, if one stopped it."""
+        state, engine, signalled = self.state, self.task.engine, False
+        saver = Saver(engine, self.folder, self.task.stage.train.keep_checkpoints)
+        with self.console.live(), saver:
+            if state.validation_due:
+                self._validate()
+                saver.amend(state)
+            if not self._is_over():
+                with prefetched(self._shares()) as shares:
+                    signalled = self._train(shares, saver)
+            saver.finish(state)
+        return next(filter(None, engine.gather(self.signal()))) if signalled else None
+
+    def _train(self, shares: Iterator[Share], saver: Saver) -> bool:
         train, state, engine = self.task.stage.train, self.state, self.task.engine
         status = Status(state, limits.fraction_done(train, state))
-        origin = time.monotonic() - state.stage_seconds
-        saver = Saver(engine, self.folder, train.keep_checkpoints)
-        with self.console.live(), prefetched(self._shares()) as shares, saver:
-            while True:
-                saver.check()
-                before, began = Moment.of(state), time.monotonic()
-                factor = self._lr_factor()
-                with self._tracing():
-                    update, count = self._update(next(shares), factor)
-                now = time.monotonic()
-                clock = [now - began, now - origin] if engine.rank == 0 else [0.0, 0.0]
-                took, state.stage_seconds, signalled = engine.add([*clock, bool(self.signal())])
-                state.seconds += took
+        origin, signals = time.monotonic() - state.stage_seconds, 0.0
+        while not (signals or self._is_over()):
+            before, began = Moment.of(state), time.monotonic()
+            factor = self._lr_factor()
+            with self._tracing():
+                update, count = self._update(next(shares), factor)
+            now = time.monotonic()
+            clock = [now - began, now - origin] if engine.rank == 0 else [0.0, 0.0]
+            took, state.stage_seconds, signals = engine.add([*clock, bool(self.signal())])
+            state.seconds += took
+            ending = limits.end_reason(train, state) is not None
+            if update.skipped:
+                self._report_skip(update.skipped, ending)
+            saver.retire(state)
 
-                moment, lr = Moment.of(state), factor * self.peak_lr
-                fraction = limits.fraction_done(train, state)
-                ending = limits.end_reason(train, state)
-                status.note(state)
-                line = partial(status.line, state, fraction, lr=lr)
-                self.console.show(fraction, line(update.totals.loss / count if count else math.nan))
-                if ending or moment.is_due(train.log_every, before):
-                    self.console.routine(line(self._log(lr, update)))
-                if ending or moment.is_due(train.eval_interval(fraction), before):
-                    self.console.show(fraction, f"step {state.step:,}  evaluating")
-                    self._validate()
+            moment, lr = Moment.of(state), factor * self.peak_lr
+            fraction = limits.fraction_done(train, state)
+            status.note(state)
+            line = partial(status.line, state, fraction, lr=lr)
+            self.console.show(fraction, line(update.totals.loss / count if count else math.nan))
+            if ending or moment.is_due(train.log_every, before):
+                self.console.routine(line(self._log(lr, update)))
+            validates = ending or moment.is_due(train.eval_interval(fraction), before)
+            state.validation_due = validates and "valid" in self.splits
+            self._save_and_validate(saver, moment.is_due(train.save_every, before), signals > 0)
+        return signals > 0
 
-                stopped = signalled > 0 or state.step == self.stop_after
-                leaving = stopped or limits.end_reason(train, state) is not None
-                is_best = state.best_step == state.step
-                if leaving or is_best or moment.is_due(train.save_every, before):
-                    saver.save(state, wait=leaving)
-                if leaving:
-                    return next(filter(None, engine.gather(self.signal())), None)
+    def _is_over(self) -> bool:
+        stopped = self.state.step >= (self.stop_after or math.inf)
+        return stopped or limits.end_reason(self.task.stage.train, self.state) is not None
+
+    def _save_and_validate(self, saver: Saver, save_is_due: bool, signalled: bool) -> None:
+        """Saving comes first, since validating may fail, or outlast a job's notice."""
+        state, train = self.state, self.task.stage.train
+        scheduled = save_is_due and not state.skipped_in_a_row
+        if scheduled and train.final_weights == "average":
+            state.averaged = [*state.averaged, state.step][-train.keep_checkpoints :]
+        if saved := scheduled or signalled or self._is_over():
+            saver.save(state)
+        if state.validation_due and not signalled:
+            self._validate()
+            if saved:
+                saver.amend(state)
+            elif state.best_step == state.step or self._is_over():
+                saver.save(state)
 
     def _shares(self) -> Iterator[Share]:
         split, seed = self.splits["train"], self.task.context.seed
@@ -119,30 +144,28 @@ class Loop:
         if count:
             update = self.task.cap.fit(share, attempt)
         else:
-            update = Update(Totals(0.0, {}), 0.0, skipped="it has no targets")
+            update = Update(Totals(0.0, {}), math.nan, skipped="it has no targets")
         state.step += 1
         state.stage_step += 1
         state.tokens += round(tokens)
         state.data, state.epochs, state.valid = share.step.state, share.step.epochs, None
         accumulate(state.unlogged, update.totals, count)
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if update.skipped else 0
-        if update.skipped:
-            self._report_skip(update.skipped)
         return update, count
 
-    def _report_skip(self, why: str) -> None:
+    def _report_skip(self, why: str, ending: bool) -> None:
         state, checkpoints = self.state, self.folder.checkpoints
         state.skipped_steps += 1
         self.console.say(
             f"step {state.step:,} skipped ({state.skipped_steps:,} so far), weights unchanged:"
             f" {why}"
         )
-        if state.skipped_in_a_row >= self.task.stage.train.max_skipped_steps:
-            saved = checkpoints.steps()
-            last = f"The last good checkpoint is {checkpoints.path(saved[-1])}." if saved else ""
+        untrained = ending and state.skipped_in_a_row == state.stage_step
+        if untrained or state.skipped_in_a_row >= self.task.stage.train.max_skipped_steps:
             raise RunError(
                 f"{state.skipped_in_a_row} updates in a row were skipped: {why}",
-                f"Try a lower learning rate or a wider precision. {last or 'Nothing was saved.'}",
+                "Try a lower learning rate or a wider precision. "
+                + checkpoints.way_back(state.step - state.skipped_in_a_row),
             )
 
     def _log(self, lr: float, update: Update) -> float:
@@ -162,9 +185,8 @@ class Loop:
 
     def _validate(self) -> None:
         state, train = self.state, self.task.stage.train
-        if "valid" not in self.splits:
-            return
-        state.valid = self.task.evaluate("valid", self.splits["valid"])
+        self.console.show(limits.fraction_done(train, state), f"step {state.step:,}  evaluating")
+        state.valid, state.validation_due = self.task.evaluate("valid", self.splits["valid"]), False
         self._row("valid", state.valid["metrics"])
         value = limits.valid_metric(state, train.best_metric)
         if math.isfinite(value) and (

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from rcp._console import Console
 from rcp._engine import Engine
 from rcp._errors import InputError
-from rcp._recipe.changes import changes
 from rcp._recipe.resolved import Recipe, Stage
-from rcp._run.checkpoints import Checkpoint, Damaged
+from rcp._run.checkpoints import MANIFEST
+from rcp._run.disk import await_shared
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.state import State
@@ -22,12 +23,12 @@ from rcp._run.versions import versions
 from rcp._training import limits
 from rcp._training.loop import Loop
 from rcp._training.preparing import describe_split, prepare
-from rcp._training.resuming import misfits
+from rcp._training.resuming import misfits, note_judge
+from rcp._training.scoring import final_scores, rejudge_best
 from rcp._training.task import Task
 from rcp._types import Context, DataSource, Split
 
-# After these changes, the old best score is not comparable with new ones.
-_RESETS_BEST = re.compile(r"(stages\.[^.]+\.)?(loss\.|train\.best:|data\.valid: the content)")
+_SHAPES_THE_START = re.compile(r"(stages\.[^.]+\.)?(train\.init_from|model\.pretrained|data\.tok)")
 
 
 class Run:
@@ -61,10 +62,15 @@ class Run:
             stage, (data, splits) = self.recipe.stages[state.stage], self._data[state.stage]
             fresh = not (latest or state.step or stage.train.init_from)
             task = Task(stage, data, engine, self.context, fresh, state.choices)
-            peak_lr = self._restore(task, state)
+            peak_lr = self._restore(task, state, is_saved=bool(latest or state.step))
+            if is_outdated := note_judge(state, stage, splits):
+                state.validation_due |= state.valid is not None
+                state.validation_due, state.valid = state.validation_due and "valid" in splits, None
             if not self.begun:
                 self._begin(engine, state, misfits(state, stage, splits, peak_lr))
             self._announce(task, state)
+            if is_outdated:
+                rejudge_best(task, splits.get("valid"), self.folder, state)
             state.choices = task.choices
             state.fingerprints = {name: s.summary.fingerprint for name, s in splits.items()}
             state.total_steps = limits.total_steps(
@@ -72,26 +78,20 @@ class Run:
             )
             state.budget_seconds = stage.train.budget_seconds
 
-            stopped_by = None
-            trains = not limits.end_reason(stage.train, state) and not self._is_past_stop(state)
-            if trains:
-                loop = Loop(
-                    task, splits, state, peak_lr, self.folder, self.console, signal, *marked_steps
-                )
-                stopped_by = loop.run()
+            earlier = state.valid
+            stopped_by = Loop(
+                task, splits, state, peak_lr, self.folder, self.console, signal, *marked_steps
+            ).run()
             result = self._result(task, state)
             reason = limits.end_reason(stage.train, state)
             if stopped_by:
                 return {"status": "interrupted", "signal": stopped_by, **result}
             if reason and stage is self.recipe.stages[-1]:
-                scores = self._score(task, state, just_validated=trains)
+                scores = final_scores(task, splits, self.folder, state, state.valid is not earlier)
                 return {"status": "finished", "reason": reason, **result, **scores}
-            if self._is_past_stop(state):
+            if state.step >= (self.request.stop_after or math.inf):
                 return {"status": "stopped", **result}
             state = state.next_stage()
-
-    def _is_past_stop(self, state: State) -> bool:
-        return self.request.stop_after is not None and state.step >= self.request.stop_after
 
     def _prepare(self, stage: Stage) -> tuple[DataSource, dict[str, Split]]:
         data, splits = prepare(stage, self.context)
@@ -100,7 +100,7 @@ class Run:
             self.console.say(f"{prefix}{name}: {describe_split(split)}")
         return data, splits
 
-    def _restore(self, task: Task, state: State) -> float:
+    def _restore(self, task: Task, state: State, is_saved: bool) -> float:
         """Set the weights and the optimizer for `state`. Returns the peak learning rate."""
         engine, train = task.engine, task.stage.train
         saved = self.folder.checkpoints.path(state.step)
@@ -110,29 +110,31 @@ class Run:
             train.max_grad_norm,
             train.ema_decay,
         )
+        if is_saved:
+            await_shared(saved / MANIFEST)
         if state.stage_step:
             engine.load(saved)
-        elif saved.exists():
+        elif is_saved:
             engine.load_weights([saved], ema=False)
-        elif state.step == 0 and train.init_from:
+        elif train.init_from:
             origin = StoredRun.open(Path(train.init_from), self.console.say)
+            assets = ", with its tokenizer or other assets" * origin.folder.assets.exists()
             self.console.say(
-                f"Starting from {weights_name(origin.checkpoints)} of {origin.folder}."
+                f"Starting from {weights_name(origin.checkpoints)} of {origin.folder}{assets}."
             )
             engine.load_weights(origin.paths, ema=True)
         return peak_lr
 
-    def _begin(self, engine: Engine, state: State, objections: list[str]) -> None:
-        folder = self.folder
+    def _begin(self, engine: Engine, state: State, misfitting: Iterable[str]) -> None:
+        folder, objections = self.folder, list(misfitting)
         if objections and not self.request.accept_changes:
             raise self.request.refusal(objections)
         self.begun = True
-        changed = []
         if engine.rank == 0:
-            changed = [*map(str, changes(folder.read_recipe(), self.recipe)), *objections]
+            changed = [*map(str, folder.changes_to(self.recipe)), *objections]
             folder.result_file.unlink(missing_ok=True)
             folder.checkpoints.tidy(state.step)
-            folder.metrics.rewind(state.step)
+            folder.metrics.rewind(state.step, validated=not state.validation_due)
             if changed:
                 folder.note_changes(state.step, changed)
                 folder.write_recipe(self.recipe, folder.recipe_file)
@@ -140,8 +142,9 @@ class Run:
                 self.console.say(f"Resuming {folder} after step {state.step:,}.")
             for change in changed:
                 self.console.say(f"  changed: {change}")
-        if any(_RESETS_BEST.match(change) for change in engine.gather(changed)[0]):
-            state.best_step = state.best_value = state.valid = None
+            if any(map(_SHAPES_THE_START.match, changed)):
+                self.console.say("  The run keeps its own weights and tokenizer all the same.")
+        engine.gather(None)
 
     def _announce(self, task: Task, state: State) -> None:
         recipe, engine = self.recipe, task.engine
@@ -159,7 +162,9 @@ class Run:
         )
         self.console.say(f"kernels: {'; '.join(kernels)}")
         for key, old in state.choices.items():
-            if old != task.choices.get(key):
+            new = task.choices.get(key)
+            # An op that a later release adds is no change.
+            if old.items() - (new or {}).items() if key == "kernels" else old != new:
                 self.console.say(f"  {key} was {old}; results will differ by rounding and dropout")
 
     def _result(self, task: Task, state: State) -> dict[str, Any]:
@@ -174,40 +179,10 @@ class Run:
             "skipped_steps": state.skipped_steps,
             "parameters": task.parameters,
             "metrics": {"valid": state.valid["metrics"]} if state.valid else {},
+            "scorer": state.valid["scorer"] if state.valid else {},
             "checkpoint": self.folder.checkpoints.path(state.step).name,
-            "generates": "generate" in task.stage.components,
             "choices": task.choices,
             "environment": dict(task.engine.describe()),
             "versions": versions(self.recipe),
             "data": {name: asdict(split.summary) for name, split in splits.items()},
         }
-
-    def _score(self, task: Task, state: State, just_validated: bool) -> dict[str, Any]:
-        """Evaluate the final weights on the validation and test data."""
-        train, checkpoints = task.stage.train, self.folder.checkpoints
-        latest = Checkpoint(checkpoints.path(state.step), state)
-        try:
-            chosen = checkpoints.choose(train.final_weights, latest, train.keep_checkpoints)
-        except Damaged as fault:
-            self.console.say(f"{fault.cause}. Scoring {latest.path.name} instead.")
-            chosen = [latest]
-        if chosen != [latest]:
-            task.engine.load_weights([checkpoint.path for checkpoint in chosen], ema=True)
-        scored: dict[str, Any] = {"checkpoint": weights_name(chosen), "metrics": {}}
-        scored |= {"scorer": {}, "samples": []}
-        for name, split in self._data[state.stage][1].items():
-            if name == "train":
-                continue
-            if name == "valid" and just_validated and state.valid and chosen == [latest]:
-                evaluation = state.valid
-            else:
-                self.console.say(f"Scoring {scored['checkpoint']} on {name} ...")
-                evaluation = task.evaluate(name, split)
-            scored["metrics"][name] = evaluation["metrics"]
-            scored |= {"scorer": evaluation["scorer"], "samples": evaluation["samples"]}
-            if task.engine.rank == 0 and (name == "test" or len(chosen) > 1):
-                row = {"split": name, "step": state.step, "stage": task.stage.name, "final": True}
-                self.folder.metrics.append(
-                    {**row, "checkpoint": scored["checkpoint"], **evaluation["metrics"]}
-                )
-        return scored

@@ -11,6 +11,7 @@ from typing import Any
 from rcp._engine import Engine, Totals
 from rcp._errors import RunError
 from rcp._recipe.resolved import Stage
+from rcp._run.metrics import COLUMNS
 from rcp._training.feed import Cap, Loader, Share, prefetched
 from rcp._training.sharing import derive_seed
 from rcp._types import Context, DataSource, Loss, Scores, Split
@@ -54,10 +55,13 @@ class Task:
             "precision": engine.precision,
             "kernels": dict(ops.choices) if ops else {},
         }
-        self.cap = Cap(stage.train.micro_batch_tokens, engine, self.choices, recorded, context.log)
+        setting = stage.train.micro_batch_tokens
+        self.cap = Cap(setting, engine, self.choices, recorded, context.log)
+        # Its own, or running out of memory in validation would change training's dropout masks.
+        self._evaluation_cap = Cap(setting, engine, {}, recorded, context.log)
 
-    def loader(self, split: Split) -> Loader:
-        return Loader(split, self.stage["loss"], self.engine, self.cap)
+    def loader(self, split: Split, cap: Cap | None = None) -> Loader:
+        return Loader(split, self.stage["loss"], self.engine, cap or self.cap)
 
     def evaluate(self, name: str, split: Split) -> dict[str, Any]:
         """`metrics`, `scorer` and `samples`, as JSON. The same in every process."""
@@ -66,7 +70,7 @@ class Task:
         with evaluating as model, prefetched(self._shares(name, split)) as shares:
             for share in shares:
                 (count,) = self.engine.add([share.count])
-                accumulate(sums, self.cap.fit(share, self._totals), count)
+                accumulate(sums, self._evaluation_cap.fit(share, self._totals), count)
             metrics = means(sums)
             scores = Scores({})
             if "evaluate" in self.stage.components:
@@ -78,6 +82,7 @@ class Task:
                     metrics=metrics,
                     generate=partial(self._generate_together, model),
                 )
+                self._check_names("evaluate", scores.metrics)
         evaluation = {
             "metrics": {**metrics, **{key: float(value) for key, value in scores.metrics.items()}},
             "scorer": dict(scores.scorer),
@@ -120,7 +125,7 @@ class Task:
         return [parts[i % processes][i // processes] for i in range(len(prompts))]
 
     def _shares(self, name: str, split: Split) -> Iterator[Share]:
-        loader, seen = self.loader(split), 0
+        loader, seen = self.loader(split, self._evaluation_cap), 0
         for step in split.plan(None):
             yield loader.load(step, partial(self._evaluation_seed, name, seen))
             seen += len(step.sizes)
@@ -135,7 +140,16 @@ class Task:
                 f"the loss '{self.stage['loss'].use}' returned {type(loss).__name__}",
                 "Its `loss` must return rcp.Loss(sum).",
             )
+        self._check_names("loss", loss.metrics)
         return loss
+
+    def _check_names(self, kind: str, metrics: Mapping[str, Any]) -> None:
+        for name in metrics:
+            if name in COLUMNS or name.startswith("rcp_"):
+                raise RunError(
+                    f"the {kind} '{self.stage[kind].use}' gives a metric named '{name}'",
+                    f"Rename it: rcp keeps {', '.join(COLUMNS)} and rcp_* for itself.",
+                )
 
 
 def accumulate(sums: dict[str, list[float]], totals: Totals, count: float) -> None:

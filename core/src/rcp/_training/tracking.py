@@ -43,15 +43,15 @@ class _TrackedMetrics(Metrics):
         super().__init__(folder.metrics.path)
         self._recipe, self._folder, self._say = recipe, folder, say
         self._tracker = recipe.stages[0]["track"]
-        self._lines: queue.SimpleQueue[str | bytes | None] = queue.SimpleQueue()
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._ready = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, validated: bool) -> None:
         """The run begins here, so one that is refused never reaches the tracker."""
-        super().rewind(step)
-        for line in self.path.read_bytes().splitlines():
-            self._lines.put(line)
+        super().rewind(step, validated)
+        for row in self.rows():
+            self._lines.put(to_json(row))
         self._thread = threading.Thread(target=self._track, args=[step], daemon=True)
         self._thread.start()
         # Two threads that import the same library at once may see it half made.

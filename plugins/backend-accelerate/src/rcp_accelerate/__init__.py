@@ -25,13 +25,9 @@ class Accelerate:
     address: str | None = None
     """Machine 0's `HOST` or `HOST:PORT`, by which the others reach it."""
 
-    @property
-    def nodes(self) -> int:
-        return self._place(Config.read(self.config_file)).nodes
-
-    @property
-    def joins(self) -> bool:
-        return self._place(Config.read(self.config_file)).joins
+    @rcp.hookimpl
+    def placement(self) -> rcp.Placement:
+        return self._place(Config.read(self.config_file)).placement()
 
     @rcp.hookimpl
     def check_inputs(self) -> None:
@@ -81,7 +77,8 @@ class Accelerate:
         if not address and (port or nodes > 1) and (host or nodes == 1):
             address = f"{host or '127.0.0.1'}:{port or 29500}"
         try:
-            return rcp.Nodes(nodes, either(self.machine_rank, "machine_rank", 0), address)
+            rank = either(self.machine_rank, "machine_rank", 0)
+            return rcp.Nodes(nodes=nodes, node_rank=rank, address=address)
         except rcp.SettingError as error:
             key = {"nodes": "num_machines", "node_rank": "machine_rank"}.get(error.key, error.key)
             raise rcp.SettingError(key, error.cause, error.remedy) from None

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import rcp
 
 if TYPE_CHECKING:
-    from rcp_torch.layout import Setup
+    from rcp_torch.engine.layout import Setup
 
 _PASSED_ON = (
     *("zero_optimization", "communication_data_type", "comms_logger", "flops_profiler"),

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal
 import rcp
 from rcp_deepspeed import require_deepspeed
 from rcp_deepspeed.config import UserConfig
-from rcp_torch.engines import EngineSettings
+from rcp_torch.engine import EngineSettings
 
 if TYPE_CHECKING:
-    from rcp_torch.layout import Layout, Setup
+    from rcp_torch.engine.layout import Layout, Setup
 
 # Of the weights, the gradients and Adam's two moments, by stage.
 _WHOLE_COPIES = {1: 2, 2: 1, 3: 0}
@@ -34,7 +34,7 @@ class Zero(EngineSettings):
 
     @rcp.hookimpl
     def build_engine(self, precision: str, context: rcp.Context) -> rcp.Engine:
-        from rcp_torch.layout import Sharding
+        from rcp_torch.engine.layout import Sharding
 
         try:
             config = UserConfig.read(self.config)

@@ -36,14 +36,11 @@ class DeepSpeed:
         if self.node_rank is not None and not self.hostfile:
             raise rcp.SettingError("node_rank", "needs a hostfile", "Set launch.hostfile.")
 
-    @property
-    def joins(self) -> bool:
-        return bool(self.node_rank)
-
-    @property
-    def nodes(self) -> int:
-        """How many nodes each run this command."""
-        return 1 if self.node_rank is None else len(self._hosts())
+    @rcp.hookimpl
+    def placement(self) -> rcp.Placement:
+        if self.node_rank is None:
+            return rcp.Placement()
+        return rcp.Placement(nodes=len(self._hosts()), node_rank=self.node_rank)
 
     @rcp.hookimpl
     def check_inputs(self) -> None:

@@ -1,4 +1,4 @@
-"""The ZeRO layout. `rcp_torch.layout.Layout` documents its methods.
+"""The ZeRO layout. `rcp_torch.engine.layout.Layout` documents its methods.
 
 DeepSpeed sees an fp32 model, which computes under the same autocast as with any other engine.
 """
@@ -19,12 +19,12 @@ from torch._C._distributed_c10d import HashStore
 
 import rcp
 from rcp_deepspeed.config import UserConfig
-from rcp_torch import sharded_optimizer
-from rcp_torch.blocks import find_blocks
-from rcp_torch.ema import MovingAverage
-from rcp_torch.layout import Setup
-from rcp_torch.pieces import Held, Piece
-from rcp_torch.sharded_optimizer import Slot
+from rcp_torch.engine import sharded_optimizer
+from rcp_torch.engine.blocks import find_blocks
+from rcp_torch.engine.ema import MovingAverage
+from rcp_torch.engine.layout import Setup
+from rcp_torch.engine.pieces import Held, Piece
+from rcp_torch.engine.sharded_optimizer import Slot
 
 _COLLECTIVES = (
     *("all_gather", "all_gather_base", "all_gather_coalesced", "all_gather_into_tensor"),

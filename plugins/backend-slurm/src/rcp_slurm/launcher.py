@@ -89,10 +89,10 @@ class Slurm:
                 'Give a time such as "24h", or lower launch.warning_seconds.',
             )
 
-    @property
-    def remote(self) -> bool:
-        """False inside the job that this launcher has submitted."""
-        return os.environ.get(_MARK, "") != os.environ.get("SLURM_JOB_ID")
+    @rcp.hookimpl
+    def placement(self) -> rcp.Placement:
+        is_own_job = os.environ.get(_MARK, "") == os.environ.get("SLURM_JOB_ID")
+        return rcp.Placement(queued=not is_own_job, gpus=self.gpus)
 
     @rcp.hookimpl
     def launch(self, job: rcp.Job) -> int:
@@ -102,7 +102,7 @@ class Slurm:
             raise rcp.SettingError(
                 "gpus", f"-n {job.processes} needs as many GPUs on each node", "Drop -n."
             )
-        return self._submit(job) if self.remote else self._work(job)
+        return self._submit(job) if self.placement().queued else self._work(job)
 
     def script(self, job: rcp.Job) -> str:
         limit = self._limit_seconds()

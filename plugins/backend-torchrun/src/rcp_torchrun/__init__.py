@@ -54,8 +54,8 @@ class Torchrun(rcp.Nodes):
         # Only this kind of rendezvous tells a node that another has started again.
         return [
             *("--rdzv-backend=c10d", f"--rdzv-endpoint={host}:{port}"),
-            f"--rdzv-conf=is_host={int(not self.joins)},read_timeout=600",
-            f"--local-addr={_address_towards(host) if self.joins else host}",
+            f"--rdzv-conf=is_host={int(not self.node_rank)},read_timeout=600",
+            f"--local-addr={_address_towards(host) if self.node_rank else host}",
         ]
 
 

@@ -74,7 +74,8 @@ class Batches:
         def examples(numbers: Ints) -> Ints:
             return np.concatenate([self[number] for number in numbers])
 
-        return _epochs(len(self), batches_per_step, examples, self.sizes, seed, state)
+        # As in fairseq, whose order of batches this keeps.
+        return _epochs(len(self), batches_per_step, examples, self.sizes, seed.__add__, state)
 
 
 def shuffled_rows(
@@ -84,7 +85,9 @@ def shuffled_rows(
 
     An epoch's last step takes the examples that are left.
     """
-    return _epochs(len(sizes), rows_per_step, lambda numbers: numbers, sizes, seed, state)
+    return _epochs(
+        len(sizes), rows_per_step, lambda numbers: numbers, sizes, lambda n: [seed, n], state
+    )
 
 
 def _epochs(
@@ -92,7 +95,7 @@ def _epochs(
     per_step: int,
     examples_of: Callable[[Ints], Ints],
     sizes: Ints,
-    seed: int,
+    seed_of_epoch: Callable[[int], Any],
     state: Mapping[str, Any] | None,
 ) -> Iterator[rcp.Step]:
     if not units:
@@ -100,7 +103,7 @@ def _epochs(
     first, done = (state["epoch"], state["done"]) if state else (1, 0)
     for epoch in count(first):
         # NumPy promises that this generator's stream never changes.
-        order = np.random.RandomState(seed + epoch).permutation(units)
+        order = np.random.RandomState(seed_of_epoch(epoch)).permutation(units)
         for start in range(done, units, per_step):
             examples, end = (
                 examples_of(order[start : start + per_step]),

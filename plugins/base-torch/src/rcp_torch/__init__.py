@@ -1,1 +1,4 @@
-"""The PyTorch engine, optimizers, schedules and ops. Importing this module imports no torch."""
+"""The PyTorch engine, optimizers, schedules and ops.
+
+What a module lists in `__all__` is public. Importing this one imports no torch.
+"""

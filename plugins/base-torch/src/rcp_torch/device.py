@@ -18,6 +18,8 @@ import torch
 
 import rcp
 
+__all__ = ["DTYPES", "choose_device", "matmul_flops", "to_device"]
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
@@ -90,7 +92,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         if batch.device == device:
             return batch
-        pinned = batch.pin_memory() if device.type == "cuda" else batch
+        pinned = batch.contiguous().pin_memory() if device.type == "cuda" else batch
         return pinned.to(device, non_blocking=True)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         moved = copy.copy(batch)

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 
 import rcp
 
+__all__ = ["Inert", "load_foreign"]
+
 
 class Inert:
     """Stands in for an object of a class that is never imported. It only keeps its state."""

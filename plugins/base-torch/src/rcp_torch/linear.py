@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from rcp_torch.ops import Ops
 
+__all__ = ["route_linears"]
+
 Model = TypeVar("Model", bound=nn.Module)
 
 

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import rcp
 
+__all__ = ["AdamSettings", "OptimizerSettings"]
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer

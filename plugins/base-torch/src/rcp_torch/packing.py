@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+__all__ = ["Packing"]
+
 
 @dataclass(frozen=True)
 class Packing:

@@ -13,8 +13,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 import rcp
-from rcp_torch.group import Group
-from rcp_torch.pieces import Held, deal, local, part_for
+from rcp_torch.engine.group import Group
+from rcp_torch.engine.pieces import Held, deal, local, part_for
+
+__all__ = ["StoredTensors", "copy_mean", "distinct_state", "write_tensors"]
 
 
 class StoredTensors(Mapping[str, Tensor]):

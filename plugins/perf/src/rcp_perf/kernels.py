@@ -37,6 +37,7 @@ class _Kernels:
             raise RunError("\n".join(faults), _OR_AUTO)
         return ops
 
+    @hookimpl
     def offer_ops(
         self,
         ops: Ops,

@@ -12,9 +12,10 @@ from torch import Tensor
 from rcp import InputError, RunError
 from rcp_perf.optimizer.cuda import REMEDY
 from rcp_perf.optimizer.slots import Slots
+from rcp_torch.engine.stepping import FusedOptimizer
 
 
-class AdamW(torch.optim.Optimizer):
+class AdamW(FusedOptimizer):
     """It has the name and state of `torch.optim.AdamW`, so each resumes the other's checkpoints."""
 
     def __init__(

@@ -97,5 +97,5 @@ def _run(name: str, context: rcp.Context) -> rcp.TrainedRun | None:
     path = Path(name)
     marks = (path / "recipe.toml", path / "manifest.json")
     if path.is_absolute() and any(mark.is_file() for mark in marks):
-        return rcp.open_run(path, context.log)
+        return rcp.open_run(path, log=context.log)
     return None

@@ -1,4 +1,4 @@
-"""The `[engine]` components."""
+"""The `[engine]` components. Like their hook, all in this package is provisional."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import rcp
 
 if TYPE_CHECKING:
-    from rcp_torch.layout import Sharding
+    from rcp_torch.engine.layout import Sharding
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class EngineSettings:
     def engine(self, precision: str, sharding: Sharding | None = None) -> rcp.Engine:
         """Join the other processes. Without `sharding`, each holds the whole model."""
         from rcp_torch.device import choose_device, choose_precision
-        from rcp_torch.engine import TorchEngine
-        from rcp_torch.group import Group
+        from rcp_torch.engine.group import Group
+        from rcp_torch.engine.torch_engine import TorchEngine
 
         device = choose_device(self.device, self.deterministic)
         precision = choose_precision(precision, device)
@@ -62,11 +62,11 @@ class Fsdp(EngineSettings):
 
     @rcp.hookimpl
     def build_engine(self, precision: str) -> rcp.Engine:
-        from rcp_torch.group import launched_processes
-        from rcp_torch.layout import Sharding
+        from rcp_torch.engine.group import launched_processes
+        from rcp_torch.engine.layout import Sharding
 
         if launched_processes() == 1:
             return self.engine(precision)
-        from rcp_torch.fsdp import FullySharded
+        from rcp_torch.engine.fsdp import FullySharded
 
         return self.engine(precision, Sharding(partial(FullySharded, self), whole_copies=0))

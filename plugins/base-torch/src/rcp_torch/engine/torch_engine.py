@@ -14,19 +14,19 @@ import torch
 from torch import nn
 
 import rcp
-from rcp_torch import memory, tensor_files
-from rcp_torch.blocks import TrainingForwards
+from rcp_torch import tensor_files
 from rcp_torch.device import device_name, matmul_flops, to_device
-from rcp_torch.engines import EngineSettings
-from rcp_torch.group import Group
-from rcp_torch.layout import Setup, Sharding
-from rcp_torch.objective import Objective
-from rcp_torch.pieces import Held, on_host
-from rcp_torch.replicated import Replicated
-from rcp_torch.skeleton import Skeleton, Undrawn
+from rcp_torch.engine import EngineSettings, memory
+from rcp_torch.engine.blocks import TrainingForwards
+from rcp_torch.engine.group import Group
+from rcp_torch.engine.layout import Setup, Sharding
+from rcp_torch.engine.objective import Objective
+from rcp_torch.engine.pieces import Held, on_host
+from rcp_torch.engine.replicated import Replicated
+from rcp_torch.engine.skeleton import Skeleton, Undrawn
+from rcp_torch.engine.tracing import tracing
+from rcp_torch.engine.training import Training
 from rcp_torch.tensor_files import StoredTensors
-from rcp_torch.tracing import tracing
-from rcp_torch.training import Training
 
 T = TypeVar("T")
 
@@ -130,7 +130,7 @@ class TorchEngine:
                 model = self._model.to(device)
                 if training and training.ema and training.ema.updates:
                     stack.enter_context(training.ema.swapped_in())
-            stack.callback(model.train)
+            stack.callback(model.train, bool(training))
             self._evaluated = self._wrap(model.eval(), keep_casts=not self._by_block)
             with torch.no_grad(), self._evaluated.autocast():
                 yield model

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rcp_torch.blocks import find_blocks
-from rcp_torch.memory import Guard
+from rcp_torch.engine.blocks import find_blocks
+from rcp_torch.engine.memory import Guard
+from rcp_torch.engine.pieces import Held, Piece, padded
 from rcp_torch.ops import Ops
-from rcp_torch.pieces import Held, Piece, padded
 
 _DRAWS = {"normal_", "uniform_", "kaiming_uniform_"}
 

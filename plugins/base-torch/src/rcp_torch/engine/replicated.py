@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
-from rcp_torch import stepping, tensor_files
-from rcp_torch.ema import MovingAverage
-from rcp_torch.layout import Setup
+from rcp_torch import tensor_files
+from rcp_torch.engine import stepping
+from rcp_torch.engine.ema import MovingAverage
+from rcp_torch.engine.layout import Setup
 
 
 class Replicated:

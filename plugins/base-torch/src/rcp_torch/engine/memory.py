@@ -8,7 +8,9 @@ from collections.abc import Callable
 import torch
 
 import rcp
-from rcp_torch.group import Group
+from rcp_torch.engine.group import Group
+
+_OUT_OF_MEMORY = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 
 
 def device_bytes(device: torch.device) -> int:
@@ -31,7 +33,7 @@ def first_guess(
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
     )
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import rcp
-from rcp_torch.layout import Setup
-from rcp_torch.pieces import Piece, local, part_for
+from rcp_torch.engine.layout import Setup
+from rcp_torch.engine.pieces import Piece, local, part_for
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -26,11 +27,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Auto:
-    """The installed kernels that work on this device, and the plain ops for the rest.
-
-    A kernels component takes part through a method `offer_ops(ops, device, precision, recorded,
-    context)`, which returns `ops` overlaid with those of its kernels that it has checked.
-    """
+    """The installed kernels that work on this device, and the plain ops for the rest."""
 
     @rcp.hookimpl
     def build_ops(
@@ -39,13 +36,15 @@ class Auto:
         from rcp_torch.ops import Ops
 
         ops = Ops()
+        given = {"device": device, "precision": precision, "recorded": recorded, "context": context}
         # A bundle and one of its members may both list a component.
         points = {p.name: p for p in importlib.metadata.entry_points(group="rcp.kernels")}
         for name, point in sorted(points.items()):
             try:
                 component = point.load()
-                if hasattr(component, "offer_ops"):
-                    ops = component().offer_ops(ops, device, precision, recorded, context)
+                if hasattr(getattr(component, "offer_ops", None), "rcp_impl"):
+                    hook, arguments = component().offer_ops, {"ops": ops, **given}
+                    ops = hook(*(arguments[key] for key in inspect.signature(hook).parameters))
             except Exception as error:
                 # The recipe did not ask for these, so they must not stop its run.
                 context.log(f"The {name} kernels are left out: {type(error).__name__}: {error}")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rcp_torch.group import Group
+from rcp_torch.engine.group import Group
 
 
 @dataclass(frozen=True)

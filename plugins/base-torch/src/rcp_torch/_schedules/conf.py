@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import codecs
 import configparser
-import difflib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import rcp
-from rcp_torch import curves, optimizers
-from rcp_torch.schedules import WarmupSettings
+from rcp_torch import optimizers
+from rcp_torch._schedules import curves
+from rcp_torch._schedules.usual import WarmupSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -140,7 +140,7 @@ def _build(
     kind: str, written: Mapping[str, str], kinds: Mapping[str, Any], shared: Mapping[str, Any]
 ) -> Any:
     if kind not in kinds:
-        raise rcp.InputError(f"unknown type '{kind}'", _nearest(kind, kinds))
+        raise rcp.InputError(f"unknown type '{kind}'", rcp.suggest(kind, kinds))
     known = {field.name: field for field in fields(kinds[kind])}
     own = {name: field for name, field in known.items() if name not in shared}
     if kind == "inverse_time_decay":  # A keyword in Python.
@@ -148,7 +148,7 @@ def _build(
     values = {name: value for name, value in shared.items() if name in known}
     for key, text in written.items():
         if key not in own:
-            raise rcp.InputError(f"{kind} has no key {key}", _nearest(key, own))
+            raise rcp.InputError(f"{kind} has no key {key}", rcp.suggest(key, own))
         values[own[key].name] = _value(key, text, str(own[key].type))
     for key, field in own.items():
         if field.default is MISSING and key not in written:
@@ -174,10 +174,3 @@ def _value(key: str, text: str, hint: str) -> Any:
         wanted = "a whole number" if whole else "a number, such as 0.5 or 1e-5"
         raise rcp.SettingError(key, f"cannot be '{text[:80]}'", f"Give {wanted}.")
     return int(number) if whole else number
-
-
-def _nearest(wrong: str, valid: Iterable[str]) -> str:
-    names = sorted(valid)
-    if near := difflib.get_close_matches(wrong, names, n=1):
-        return f"Did you mean '{near[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "Remove it."

@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rcp_torch.ema import MovingAverage
+from rcp_torch.engine.ema import MovingAverage
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """One that clips, steps and averages in a single pass over the gradients."""
+
+    def gradient_norm(self) -> Tensor:
+        """The L2 norm of all gradients, on the device."""
+        raise NotImplementedError
+
+    def fused_step(
+        self, factor: float, averages: Mapping[Tensor, Tensor] | None = None, decay: float = 0.0
+    ) -> None:
+        """Step with the gradients times `factor`, and move each parameter's average."""
+        raise NotImplementedError
 
 
 def gradient_norm(optimizer: Any) -> float:
-    """Of the gradients in this process. An optimizer may bring its own `gradient_norm`."""
-    if hasattr(optimizer, "gradient_norm"):
+    """Of the gradients in this process."""
+    if isinstance(optimizer, FusedOptimizer):
         return float(optimizer.gradient_norm())
     return float(nn.utils.get_total_norm(_gradients(optimizer)))
 
@@ -26,15 +41,14 @@ def clipped_step(
     loss: float,
     ema: MovingAverage | None,
 ) -> None:
-    """Step if `norm` and `loss` are finite. The gradients are `scale` times too large.
-
-    An optimizer with `fused_step(factor, averages, decay)` clips and averages in the same pass.
-    """
+    """Step if `norm` and `loss` are finite. The gradients are `scale` times too large."""
     if not (math.isfinite(norm) and math.isfinite(loss)):
         return
     factor = (min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0) / scale
-    if hasattr(optimizer, "fused_step"):
-        optimizer.fused_step(factor, *((ema.by_parameter(), ema.advance()) if ema else ()))
+    if isinstance(optimizer, FusedOptimizer):
+        optimizer.fused_step(
+            factor, ema.by_parameter() if ema else None, ema.advance() if ema else 0
+        )
         return
     if factor != 1:
         torch._foreach_mul_(_gradients(optimizer), factor)

@@ -16,14 +16,13 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
 )
 
 import rcp
-from rcp_torch import sharded_optimizer, stepping
-from rcp_torch.blocks import find_blocks
-from rcp_torch.ema import MovingAverage
-from rcp_torch.engines import Fsdp
-from rcp_torch.layout import Setup
-from rcp_torch.memory import Guard, device_bytes
-from rcp_torch.pieces import Piece
-from rcp_torch.sharded_optimizer import Slot
+from rcp_torch.engine import Fsdp, sharded_optimizer, stepping
+from rcp_torch.engine.blocks import find_blocks
+from rcp_torch.engine.ema import MovingAverage
+from rcp_torch.engine.layout import Setup
+from rcp_torch.engine.memory import Guard, device_bytes
+from rcp_torch.engine.pieces import Piece
+from rcp_torch.engine.sharded_optimizer import Slot
 
 
 class FullySharded:

@@ -12,10 +12,10 @@ from typing import Any
 
 import rcp
 from rcp_torch import tensor_files
-from rcp_torch.ema import MovingAverage
-from rcp_torch.layout import Layout
-from rcp_torch.loss_scale import LossScale
-from rcp_torch.pieces import Held, like, local
+from rcp_torch.engine.ema import MovingAverage
+from rcp_torch.engine.layout import Layout
+from rcp_torch.engine.loss_scale import LossScale
+from rcp_torch.engine.pieces import Held, like, local
 from rcp_torch.tensor_files import StoredTensors
 
 
@@ -71,7 +71,7 @@ class Training:
             )
         self.layout.restore_optimizer(ChainMap(values["optimizer_values"], tensors))  # type: ignore[arg-type]
         if self._scale and values["loss_scale"]:
-            self._scale = LossScale(**values["loss_scale"])
+            self._scale = LossScale(*(values["loss_scale"][key] for key in ("value", "good_steps")))
         if self.ema and values["ema_updates"]:
             self.ema.updates = values["ema_updates"]
             tensor_files.copy_mean(self.averages(), [averages], source)
@@ -88,6 +88,8 @@ class Training:
 
     def load(self, folder: Path) -> None:
         values = json.loads((folder / "engine.json").read_bytes())
+        if not any(folder.glob("optimizer.safetensors*")):
+            raise rcp.RunError(f"{folder} has no optimizer state", "Do all nodes share the folder?")
         stored = (StoredTensors(folder, stem) for stem in ("optimizer", "ema"))
         self.restore(values, next(stored), next(stored), str(folder))
 

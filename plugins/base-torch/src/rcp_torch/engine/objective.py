@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import rcp
 from rcp_torch.device import DTYPES
-from rcp_torch.group import Group
+from rcp_torch.engine.group import Group
 
 
 class Objective(nn.Module):

@@ -9,11 +9,11 @@ from typing import Any, Protocol
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rcp_torch.ema import MovingAverage
-from rcp_torch.group import Group
-from rcp_torch.memory import Guard
-from rcp_torch.objective import Objective
-from rcp_torch.pieces import Held
+from rcp_torch.engine.ema import MovingAverage
+from rcp_torch.engine.group import Group
+from rcp_torch.engine.memory import Guard
+from rcp_torch.engine.objective import Objective
+from rcp_torch.engine.pieces import Held
 
 
 @dataclass(frozen=True)

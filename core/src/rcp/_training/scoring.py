@@ -1,0 +1,68 @@
+"""Scoring saved weights: the final ones, and the best after a change in how it is judged."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rcp._run.checkpoints import Checkpoint, Damaged
+from rcp._run.folder import RunFolder
+from rcp._run.state import State
+from rcp._run.stored import weights_name
+from rcp._training import limits
+from rcp._training.task import Task
+from rcp._types import Split
+
+
+def final_scores(
+    task: Task, splits: Mapping[str, Split], folder: RunFolder, state: State, just_validated: bool
+) -> dict[str, Any]:
+    """The part of `result.json` on the validation and test data."""
+    chosen = _choose(task, folder, state, task.stage.train.final_weights)
+    are_latest = [checkpoint.state.step for checkpoint in chosen] == [state.step]
+    if not are_latest:
+        task.engine.load_weights([checkpoint.path for checkpoint in chosen], ema=True)
+    weights = weights_name(chosen)
+    scored: dict[str, Any] = {"checkpoint": weights, "metrics": {}, "scorer": {}, "samples": []}
+    for name in (name for name in splits if name != "train"):
+        if name == "valid" and just_validated and state.valid and are_latest:
+            evaluation = state.valid
+        else:
+            task.context.log(f"Scoring {weights} on {name} ...")
+            evaluation = task.evaluate(name, splits[name])
+        scored["metrics"][name] = evaluation["metrics"]
+        scored["scorer"] |= evaluation["scorer"]
+        scored["samples"] = evaluation["samples"] or scored["samples"]
+        if task.engine.rank == 0 and (name == "test" or len(chosen) > 1):
+            row = {"split": name, "step": state.step, "stage": task.stage.name, "final": True}
+            folder.metrics.append({**row, "checkpoint": weights, **evaluation["metrics"]})
+    return scored
+
+
+def rejudge_best(task: Task, valid: Split | None, folder: RunFolder, state: State) -> None:
+    """Score the best checkpoint anew, so that it competes fairly rather than being deleted."""
+    if state.best_step is None:
+        return
+    (best,) = _choose(task, folder, state, "best")
+    state.best_step = state.best_value = None
+    # The latest weights are about to be validated anyway.
+    if valid is None or best.state.step == state.step:
+        return
+    task.context.log(f"The way of judging has changed. Scoring {best.path.name} again ...")
+    task.engine.load_weights([best.path], ema=True)
+    judged = State(valid=task.evaluate("valid", valid))
+    task.engine.load(folder.checkpoints.path(state.step))
+    if math.isfinite(value := limits.valid_metric(judged, task.stage.train.best_metric)):
+        state.best_step, state.best_value = best.state.step, value
+
+
+def _choose(task: Task, folder: RunFolder, state: State, which: str) -> list[Checkpoint]:
+    """The first process decides, since the others may see the disk differently."""
+    chosen = [Checkpoint(folder.checkpoints.path(state.step), state)]
+    if task.engine.rank == 0:
+        try:
+            chosen = folder.checkpoints.choose(which, chosen[0], task.stage.train.keep_checkpoints)
+        except Damaged as fault:
+            task.context.log(f"{fault.cause}. Using {chosen[0].path.name} instead.")
+    return task.engine.gather(chosen)[0]

@@ -1,0 +1,1 @@
+"""The `[schedule]` components, and ExtremeBERT's conf files."""
