@@ -31,15 +31,6 @@ _DOCUMENT_CHARACTERS = 2000
 class DemoSplit:
     split: str
 
-    @classmethod
-    def parse(cls, key: str, location: str) -> DemoSplit:
-        known = {str(split): split for split in map(cls, _SPLITS)}
-        if location not in known:
-            raise rcp.SettingError(
-                key, f"there is no {location}", f"Choose from: {', '.join(known)}."
-            )
-        return known[location]
-
     def __str__(self) -> str:
         return f"demo://python:{self.split}"
 

@@ -1,4 +1,4 @@
-"""The demo corpus: a small English-German grammar with gender, case and word order to learn.
+"""`demo://grammar:SPLIT`: English and German with gender, case and word order to learn.
 
 German articles and adjectives agree with their noun's gender and case. The verb stands second in
 a main clause, so a fronted adverb moves the subject behind it; a modal sends the infinitive to
@@ -12,8 +12,6 @@ import random
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import rcp
 
 Pair = tuple[str, str]
 
@@ -77,13 +75,6 @@ _INDEFINITE = {
 @dataclass(frozen=True)
 class Demo:
     split: str
-
-    @classmethod
-    def named(cls, key: str, split: str) -> Demo:
-        if split not in _SIZES:
-            names = ", ".join(f"demo://{name}" for name in _SIZES)
-            raise rcp.SettingError(key, f"there is no demo://{split}", f"Choose from: {names}.")
-        return cls(split)
 
     def pairs(self) -> Iterator[Pair]:
         return iter(_sentences(self.split).items())

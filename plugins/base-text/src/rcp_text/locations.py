@@ -24,6 +24,14 @@ def is_hub(location: str) -> bool:
     return location.startswith("hf://")
 
 
+def demo_split(key: str, location: str, name: str) -> str:
+    """The split in `demo://NAME:SPLIT`. Anything else is an error in the setting `key`."""
+    known = {f"demo://{name}:{split}": split for split in ("train", "valid", "test")}
+    if location not in known:
+        raise rcp.SettingError(key, f"there is no {location}", f"Choose from: {', '.join(known)}.")
+    return known[location]
+
+
 def matching_files(pattern: str) -> list[Path]:
     """The file of that name, or else those that match it as a glob, in order of name."""
     if os.path.isfile(pattern):

@@ -14,7 +14,14 @@ import rcp
 from rcp_text import grammar
 from rcp_text.cache import content_digest, digest
 from rcp_text.lines import read_lines
-from rcp_text.locations import COMPRESSIONS, format_of, listed, matching_files, plain_name
+from rcp_text.locations import (
+    COMPRESSIONS,
+    demo_split,
+    format_of,
+    listed,
+    matching_files,
+    plain_name,
+)
 from rcp_text.records import STRUCTURED, Records
 
 Pair = tuple[str, str]
@@ -108,7 +115,7 @@ class Corpus:
 
 def _find(split: str, location: str, source: str, target: str) -> Sequence[Part]:
     if location.startswith("demo://"):
-        return [grammar.Demo.named(split, location.removeprefix("demo://"))]
+        return [grammar.Demo(demo_split(split, location, "grammar"))]
     if "://" in location:
         return Records.find(split, location)
     if found := _at(split, location, source, target):

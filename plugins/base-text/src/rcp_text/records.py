@@ -15,7 +15,7 @@ from rcp_text.cache import content_digest, digest
 from rcp_text.demo import DemoSplit
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
-from rcp_text.locations import find_files, format_of, is_hub, listed
+from rcp_text.locations import demo_split, find_files, format_of, is_hub, listed
 from rcp_text.tables import table_rows
 
 STRUCTURED = (".jsonl", ".ndjson", ".json", ".tsv", ".csv", ".parquet")
@@ -57,7 +57,7 @@ class Records:
             if is_hub(location):
                 found.append(cls(HubSplit.parse(key, location)))
             elif location.startswith("demo://"):
-                found.append(cls(DemoSplit.parse(key, location)))
+                found.append(cls(DemoSplit(demo_split(key, location, "python"))))
             else:
                 found += map(cls, find_files(key, location))
         return found
