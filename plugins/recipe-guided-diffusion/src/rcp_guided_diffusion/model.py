@@ -20,6 +20,7 @@ NORM_EPS = 1e-5
 FIRST_POSITION = PAD + 1
 # About that of roberta-large's word vectors, for which the noise schedules were chosen.
 _WORD_NORM = 4.0
+_LOUDNESS = 8.0
 _GUIDE_HEAD_SIZE = 32
 
 
@@ -142,20 +143,30 @@ def blank_guide(settings: ParaGuide, vocab_size: int, tokens: int, styles: tuple
 def initialise(model: Denoiser, tokens: int) -> None:
     """Weights for training from scratch, which the original never does.
 
-    RoBERTa's own, of deviation 0.02, would drown in noise of deviation 1. Here words and
-    positions stand out from it; the two halves of a row start with the same positions; and
-    attention starts out looking at like positions, so that copying is learnt at once.
+    RoBERTa's own, of deviation 0.02, would drown in noise of deviation 1. Here a quarter of the
+    width carries the half of the row, the time and the position, so loudly that the noise does not
+    matter, and the words stand out in the rest. Both halves have the same positions, and attention
+    starts out looking at like ones, so that copying is learnt at once.
     """
     width, tables = model.settings.hidden_size, model.roberta.embeddings
-    model.words.normal_(std=_WORD_NORM / math.sqrt(width))
-    model.lm_head.layer_norm.weight.fill_(1 / _WORD_NORM)
-    frequencies = torch.linspace(0, math.pi / 2, width)
-    angles = torch.arange(tokens)[:, None] * frequencies + 2 * math.pi * torch.rand(width)
-    places = tables.position_embeddings.weight[FIRST_POSITION : FIRST_POSITION + 2 * tokens]
-    places.copy_(angles.sin().repeat(2, 1))
+    loud = width // 4
+    model.words.normal_(std=_WORD_NORM / math.sqrt(width - loud))[:, :loud] = 0
+    model.lm_head.layer_norm.weight.fill_(0.5)
+    tables.LayerNorm.weight.fill_(4.0)[:loud] = 0.6  # Brings both parts back to about 1.
+
+    time = torch.zeros(width)
+    time[:loud][1:4] = 2 * _LOUDNESS
+    model.timestep_layer.weight[:, 0], model.timestep_layer.bias[:] = 2 * time, -time
+    waves = max(loud - 4, 0) // 2
+    frequencies = math.pi * torch.arange(1, waves + 1) / (waves + 1) * torch.linspace(0.5, 1, waves)
+    angles = (torch.arange(tokens)[:, None] * frequencies).repeat(2, 1)
+    places = tables.position_embeddings.weight[FIRST_POSITION:][: 2 * tokens].zero_()
+    places[:tokens, 0], places[tokens:, 0] = _LOUDNESS, -_LOUDNESS
+    places[:, 4:][:, : 2 * waves] = _LOUDNESS * torch.cat([angles.sin(), angles.cos()], dim=1)
     for layer in model.roberta.encoder.layer:
         maps = layer.attention.self
-        maps.key.weight.copy_(maps.query.weight.normal_(std=width**-0.5))
+        maps.query.weight[:, 4:][:, : 2 * waves].normal_(std=max(2 * waves, 1) ** -0.5)
+        maps.key.weight.copy_(maps.query.weight)
 
 
 def _config(**fields: Any) -> Any:
