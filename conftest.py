@@ -20,6 +20,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 from hypothesis import settings
 
 from harness import Cli, SmallDisk
+from tools import need
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
@@ -65,7 +66,7 @@ def small_disk(tmp_path):
     disk = SmallDisk(tmp_path / "disk")
     disk.path.mkdir()
     command = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk.path]
-    if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
-        pytest.skip("mounting a tmpfs needs root on Linux")
+    mounted = shutil.which("mount") and not subprocess.run(command, capture_output=True).returncode
+    need(mounted, "root on Linux, to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk.path], check=True)

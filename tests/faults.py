@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rcp._cli import main
 from rcp._run.checkpoints import Checkpoints
-from rcp._training import stages
+from rcp._training import saving, stages
 from rcp._training.loop import Loop
 from rcp._training.saving import Saver
 from rcp._training.stages import Run
@@ -26,10 +26,12 @@ PHASES = {
     "preparing": (Run, "prepare"),
     "training": (Loop, "_update"),
     "saving": (Saver, "save"),
+    "publishing": (Checkpoints, "publish"),
     "rotating": (Checkpoints, "rotate"),
     "evaluating": (Loop, "_validate"),
     "scoring": (stages, "final_scores"),
 }
+FIRST_PROCESS_ONLY = ("preparing", "publishing", "rotating")
 _PRELOADED = ["faults", "torch._dynamo", "transformers.modeling_utils", "transformers.generation"]
 
 
@@ -43,10 +45,11 @@ class Moment:
     rank: int = 0
 
 
-def run(arguments, processes, cache, moment=None, counts=None):
+def run(arguments, processes, cache, moment=None, counts=None, background=False):
     """Start the processes as a launcher would, and return their exit codes.
 
     With `counts`, a file, the first process writes there how many events each phase has at most.
+    With `background`, checkpoints are published in a thread, as large ones are.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
@@ -60,7 +63,7 @@ def run(arguments, processes, cache, moment=None, counts=None):
             environment |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes}
             environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
         mine = moment if moment and moment.rank == rank else None
-        work = (arguments, environment, mine, counts if rank == 0 else None)
+        work = (arguments, environment, mine, counts if rank == 0 else None, background)
         children.append(context.Process(target=_child, args=work))
         children[-1].start()
     try:
@@ -75,7 +78,9 @@ def run(arguments, processes, cache, moment=None, counts=None):
     return [child.exitcode for child in children]
 
 
-def _child(arguments, environment, moment, counts):
+def _child(arguments, environment, moment, counts, background):
+    if background:
+        saving.BACKGROUND_BYTES = 0
     os.environ.update({name: str(value) for name, value in environment.items()})
     most = dict.fromkeys(PHASES, 0)
     for phase in PHASES if counts else [moment.phase] if moment else []:

@@ -14,6 +14,11 @@ from rcp._cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = ROOT / "tests/toy.toml"
+TINY = {
+    path.parents[1].name.removeprefix("recipe-") + path.stem.removeprefix("tiny"): path
+    for path in sorted(ROOT.glob("plugins/recipe-*/tests/tiny*.toml"))
+}
+"""A recipe of each kind whose `demo` profile takes seconds, without dropout."""
 
 
 @dataclass

@@ -20,7 +20,7 @@ AWKWARD = "a b 'c' \"d\" $HOME $$ ${local_rank} %j %n `e` \\f #g\nh é"
 ENGINES = {
     "ddp": {},
     "fsdp": {"engine.use": "fsdp"},
-    **{f"zero{n}": {"engine.use": "deepspeed", "engine.stage": n} for n in (1, 2, 3)},
+    **{f"zero{n}": {"engine.use": "deepspeed", "engine.zero_stage": n} for n in (1, 2, 3)},
 }
 
 
@@ -64,7 +64,7 @@ def assert_same_run(folder, reference, tolerance=1e-4):
     norms = [[row["grad_norm"] for row in rows(run)] for run in (folder, reference)]
     assert norms[0] == pytest.approx(norms[1], rel=100 * tolerance)
     scores, expected = (result(run)["metrics"]["valid"] for run in (folder, reference))
-    assert scores.keys() == expected.keys()
+    assert scores == pytest.approx(expected, rel=100 * tolerance, abs=tolerance)
     assert scores["loss"] == pytest.approx(expected["loss"], abs=tolerance)
 
 

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, checkpoints, losses, result, rows, tensors
+from harness import TINY, checkpoints, losses, result, rows, tensors
 from ranks import ENGINES, STACK, assert_same_run, command, run_together
 from tools import need_package
 
-RECIPES = {path.parts[-3]: path for path in sorted(ROOT.glob("plugins/recipe-*/tests/tiny.toml"))}
 SHORT = {"train.max_steps": 6}
 AUTO = {**SHORT, "train.micro_batch_tokens": "auto"}
 SCORED = {"evaluate.use": f"{STACK.with_suffix('.py')}:Alone"}
@@ -91,7 +90,7 @@ def thrifty_zero():
     zero |= {"sub_group_size": 100, "offload_optimizer": {"device": "cpu"}}
     optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": 0.1}}
     Path("zero.json").write_text(json.dumps({"zero_optimization": zero, "optimizer": optimizer}))
-    return {"engine.use": "deepspeed", "engine.config": "zero.json"}
+    return {"engine.use": "deepspeed", "engine.config_file": "zero.json"}
 
 
 @pytest.mark.slow
@@ -131,16 +130,16 @@ def test_every_engine_in_every_scenario(cli, processes):
 
 
 def tiny(recipe, out, settings):
-    return command(RECIPES[recipe], out, "--profile=demo", set=settings)
+    return command(TINY[recipe], out, "--profile=demo", set=settings)
 
 
 def check_recipes(cli, engines, settings, further_commands=()):
     commands = []
-    for recipe in RECIPES:
+    for recipe in TINY:
         cli(*tiny(recipe, recipe, settings))
         commands += [tiny(recipe, f"{recipe}-{e}", {**settings, **ENGINES[e]}) for e in engines]
     run_together(2, [*further_commands, *commands])
-    for recipe in RECIPES:
+    for recipe in TINY:
         for engine in engines:
             assert_same_run(f"{recipe}-{engine}", recipe)
 
@@ -165,7 +164,7 @@ def test_every_recipe_trains_and_a_checkpoint_passes_through_every_engine(cli):
 def test_every_recipe_equals_one_process_for_fifty_updates(cli):
     need_package("deepspeed")
     check_recipes(cli, ENGINES, {"train.max_steps": 50, "train.max_epochs": "none"})
-    assert all(len(rows(recipe)) >= 50 for recipe in RECIPES)
+    assert all(len(rows(recipe)) >= 50 for recipe in TINY)
 
 
 @pytest.mark.exhaustive

@@ -88,6 +88,8 @@ class Squares:
     factor: float = 1.0
     nan_at_size: int = 0
     """The loss of a micro-batch with so many points is NaN."""
+    empty_at_size: int = 0
+    """A micro-batch with so many points has no target."""
     signal_rank: int = rcp.operational(-1)
     """This process sends itself SIGUSR1 in every forward pass."""
     hang_file: str = rcp.operational("")
@@ -112,4 +114,19 @@ class Squares:
 
     @rcp.hookimpl
     def loss_count(self, batch):
-        return len(batch[0])
+        return 0 if len(batch[0]) == self.empty_at_size else len(batch[0])
+
+
+@dataclass(frozen=True)
+class Nearness:
+    """`near`: the higher, the nearer the loss is to `aim`."""
+
+    aim: float = 0.0
+    name: str = "near"
+    fails: bool = False
+
+    @rcp.hookimpl
+    def evaluate(self, metrics):
+        if self.fails:
+            raise rcp.RunError("the scorer is broken")
+        return rcp.Scores({self.name: -abs(metrics["loss"] - self.aim)}, {"near": f"{self.aim}"})

@@ -75,16 +75,19 @@ def test_a_damaged_best_checkpoint_does_not_cost_the_result(cli):
 
 
 def test_the_old_checkpoints_go_only_once_the_new_one_is_on_disk(cli, monkeypatch):
-    seen, publish = [], Checkpoints.publish
+    synced, rotate, checked = [], Checkpoints.rotate, []
 
-    def watched(self, state):
-        seen.append(self.steps())
-        publish(self, state)
+    def watched(self, *arguments):
+        newest = self.path(self.steps()[-1])
+        expected = {self.root, *(self.aside(self.steps()[-1]) / n for n in os.listdir(newest))}
+        checked.append(expected <= set(synced))
+        synced.clear()
+        rotate(self, *arguments)
 
-    monkeypatch.setattr(Checkpoints, "publish", watched)
-    settings = {"train.eval_every": 2, "train.best": "max valid.loss", "train.save_every": 1}
-    cli(*RUN, "--stop-after=5", set=settings)
-    assert seen == [[], [1], [2], [2, 3], [2, 4]]
+    monkeypatch.setattr("rcp._run.checkpoints.sync", synced.append)
+    monkeypatch.setattr(Checkpoints, "rotate", watched)
+    cli(*RUN, "--stop-after=5", set={"train.save_every": 1})
+    assert (checked, steps()) == ([True] * 5, [5])
 
 
 def test_training_goes_on_while_a_large_checkpoint_is_flushed(cli, monkeypatch):
@@ -92,7 +95,7 @@ def test_training_goes_on_while_a_large_checkpoint_is_flushed(cli, monkeypatch):
     publish, overlapped = Checkpoints.publish, []
 
     def slow(self, state):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread() is not threading.main_thread() and state.step < 12:
             for _ in range(3000):
                 if len(rows("run")) >= state.step + 2:
                     overlapped.append(state.step)
@@ -103,7 +106,7 @@ def test_training_goes_on_while_a_large_checkpoint_is_flushed(cli, monkeypatch):
     monkeypatch.setattr(saving, "BACKGROUND_BYTES", 0)
     monkeypatch.setattr(Checkpoints, "publish", slow)
     cli(*RUN, set={**OFTEN, "train.save_every": 4})
-    assert (overlapped, steps()) == ([4, 8], [8, 12])
+    assert (overlapped[:2], steps()) == ([4, 8], [8, 12])
     shutil.rmtree("run/checkpoints/step-00000012")
     Path("run/result.json").unlink()
     cli(*RUN, set={**OFTEN, "train.save_every": 4})
@@ -124,6 +127,7 @@ def test_a_save_that_fails_in_the_background_fails_the_run(cli, monkeypatch):
 def test_a_line_of_metrics_cut_by_a_kill_is_dropped(cli):
     cli(*RUN, "--stop-after=4")
     with open("run/metrics.jsonl", "a") as file:
+        file.write('{"note": 1}\n[]\n')
         file.write(json.dumps({"split": "train", "step": 5, "loss": 9}) + '\n{"split": "tr')
     cli(*RUN)
     assert [row["step"] for row in rows("run")] == list(range(1, 13))

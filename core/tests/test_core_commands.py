@@ -38,13 +38,6 @@ def test_a_wrong_recipe_exits_with_2_before_any_work(cli):
     assert not list(Path().iterdir())
 
 
-def test_a_pattern_that_matches_nothing_is_named_with_its_key(cli):
-    done = cli("run", "wmt_big", "--profile=demo", set={"data.valid": "val/*.tsv"}, status=2)
-    assert "data.valid" in done.err
-    assert "val/*.tsv" in done.err
-    assert not list(Path().iterdir())
-
-
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(_hardware, "visible_gpus", lambda: 0)
@@ -141,7 +134,7 @@ def test_data_shows_overlap_and_what_carries_loss(cli):
         "measured": 13,
         "shortest": 1,
         "median": 18,
-        "99th percentile": 40,
+        "p99": 40,
         "longest": 40,
     }
     assert valid["overlap"] is valid["shown"] is None

@@ -139,8 +139,6 @@ def test_a_plugin_cannot_take_over_a_command(cli, install):
     ("points", "metadata", "needed"),
     [
         ("[rcp.minimum_version]\n99.1 = rcp\n", "", "99.1"),
-        ("", "Requires-Dist: rcp-core<200,>=100\n", "100"),
-        ("", "Requires-Dist: rcp (>=99.0.1)\n", "99.0.1"),
         ("[rcp.minimum_version]\n0.0.10 = rcp\n", "Requires-Dist: rcp-other>=99\n", None),
     ],
 )
@@ -151,6 +149,21 @@ def test_a_core_that_is_too_old_says_so_without_importing(cli, install, points, 
         assert f"needs rcp {needed} or later, and this is {_plugins.core_version()}" in said
         assert "needs rcp" in listing(cli, "acme")["half"]["error"]
         assert "acme" not in sys.modules
+
+
+def test_a_plugin_can_offer_a_hook_of_a_later_rcp_and_name_a_setting_like_a_hook(cli, install):
+    later = """
+        check_inputs: bool = False
+
+        @rcp.hookimpl(optionalhook=True)
+        def later(self, novelty):
+            pass
+
+        @rcp.hookimpl
+"""
+    code = HALF.replace("        @rcp.hookimpl\n", later)
+    install("acme", "[rcp.schedule]\nhalf = acme:Half\n", code)
+    cli("run", TOY, set={"schedule.use": "half", "train.max_steps": 1})
 
 
 @pytest.mark.parametrize("code", ["from rcp import Later", "import rcp; rcp.Later"])

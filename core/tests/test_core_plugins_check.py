@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import ROOT
+from harness import TINY
 from rcp._scaffold import Scaffold
 from rcp.testing import check_plugin
 
@@ -144,8 +144,8 @@ def test_from_pytest_a_breach_is_an_assertion_error_that_explains_it(recipe):
 
 
 def test_a_schedule_by_the_clock_is_no_breach(cli, recipe):
-    by_time = ["schedule.use=linear", "schedule.by=time", "train.budget_seconds=1"]
-    check_plugin(recipe(), overrides=by_time, processes=1)
+    by_time = {"schedule.use": "linear", "schedule.by": "time", "train.budget_seconds": 1}
+    check_plugin(recipe(), set=by_time, processes=1)
 
 
 def test_a_wrong_command_is_not_blamed_on_the_plugin(cli, recipe):
@@ -165,8 +165,6 @@ def test_a_loss_that_looks_at_the_process_count_is_caught(cli, recipe):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    "file", sorted(ROOT.glob("plugins/recipe-*/tests/tiny.toml")), ids=lambda path: path.parts[-3]
-)
-def test_rcps_own_recipes_keep_the_contracts(file):
-    check_plugin(file, processes=1)
+@pytest.mark.parametrize("name", TINY)
+def test_rcps_own_recipes_keep_the_contracts(name):
+    check_plugin(TINY[name], processes=1)

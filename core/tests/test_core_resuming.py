@@ -51,6 +51,21 @@ def test_a_longer_run_that_would_have_had_other_rates_is_refused(cli):
     assert result("run")["steps"] == 20
 
 
+@pytest.mark.parametrize(
+    ("forgotten", "harm"),
+    [
+        ({"train.max_steps": 20}, "it would end after 12 updates, and 15 are done"),
+        ({"train.keep_checkpoints": 9}, "which would delete 3 checkpoint(s)"),
+    ],
+)
+def test_a_forgotten_setting_does_no_harm_unasked(cli, forgotten, harm):
+    stop = 15 if "train.max_steps" in forgotten else 4
+    cli(*RUN, f"--stop-after={stop}", set={"train.save_every": 1, **forgotten})
+    before = checkpoints("run"), Path("run/recipe.toml").read_text()
+    assert harm in cli(*RUN, set={"train.save_every": 1}, status=2).err
+    assert (checkpoints("run"), Path("run/recipe.toml").read_text()) == before
+
+
 def test_a_failed_run_is_marked_so_and_retried(cli, monkeypatch):
     monkeypatch.setenv("REASON", "the request")
     cli(*RUN, "--stop-after=3")
@@ -72,6 +87,7 @@ def test_saving_by_the_clock(cli):
         signal.SIGINT,
         pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param(signal.SIGUSR1, marks=pytest.mark.slow),
+        pytest.param(signal.SIGHUP, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_saves_and_says_how_to_go_on(cli, number):

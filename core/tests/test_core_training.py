@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import TOY, assert_same_run, checkpoints, losses, result, rows, tensors
+from harness import TOY, assert_same_run, losses, result, rows, tensors
 from rcp._training.sharing import micro_batches, share
 
 
@@ -109,35 +109,9 @@ def test_a_fault_in_a_later_stage_is_found_before_training(cli):
     assert not rows("run")
 
 
-def test_the_recipe_names_the_best_checkpoint(cli):
-    settings = {"train.eval_every": 2, "train.best": "max valid.error"}
-    cli("run", TOY, "--out=run", set=settings)
-    best = max(rows("run", "valid"), key=lambda row: row["error"])
-    assert best["step"] < 12
-    assert [path.name[-2:] for path in checkpoints("run")] == [f"{best['step']:02}", "12"]
-    assert result("run")["checkpoint"] == f"step-{best['step']:08}"
-    assert result("run")["metrics"]["valid"]["error"] == best["error"]
-
-
-def test_averaging_scores_the_mean_of_the_latest_checkpoints(cli):
-    from safetensors.torch import load_file, save_file
-
-    from rcp._run.checkpoints import Checkpoint, Checkpoints
-
-    settings = {"train.save_every": 2, "train.keep_checkpoints": 3}
-    cli("run", TOY, "--out=run", set={**settings, "train.final_weights": "average"})
-    kept = [load_file(path / "model.safetensors") for path in checkpoints("run")]
-    assert result("run")["checkpoint"].count("step-") == len(kept) == 3
-
-    store = Checkpoints(Path("run/checkpoints"))
-    state = Checkpoint.open(store.path(12)).state
-    state.step = 99
-    store.aside(99).mkdir()
-    mean = {name: sum(weights[name] for weights in kept) / 3 for name in kept[0]}
-    save_file(mean, store.aside(99) / "model.safetensors")
-    store.publish(state)
-    scored = json.loads(cli("eval", "run", "--checkpoint=99", "--json").out)["metrics"]["valid"]
-    assert scored == pytest.approx(result("run")["metrics"]["valid"], rel=1e-6)
+def test_an_update_without_targets_logs_no_loss_and_no_gradient(cli):
+    assert "it has no targets" in cli("run", TOY, "--out=run", set={"loss.empty_at_size": 5}).err
+    assert (rows("run")[3]["loss"], rows("run")[3]["grad_norm"]) == (None, None)
 
 
 def test_a_nan_loss_is_logged_as_such_and_changes_no_weight(cli):
@@ -152,13 +126,28 @@ def test_a_nan_loss_is_logged_as_such_and_changes_no_weight(cli):
 
 
 def test_endless_overflow_fails_and_names_the_last_checkpoint(cli):
-    settings = {"train.precision": "fp16", "loss.factor": 1e20, "train.max_skipped_steps": 5}
-    done = cli("run", TOY, "--out=run", set={**settings, "train.save_every": 2}, status=1)
-    assert "step 5 skipped (5 so far)" in done.err
+    settings = {"train.precision": "fp16", "train.max_skipped_steps": 5, "train.save_every": 2}
+    cli("run", TOY, "--out=run", "--stop-after=6", set={**settings, "loss.factor": 1e-3})
+    settings["loss.factor"] = 1e20
+    done = cli("run", TOY, "--out=run", "--accept-changes", set=settings, status=1)
+    assert "step 11 skipped (5 so far)" in done.err
     assert "overflowed" in done.err
-    assert "last good checkpoint is" in done.err
+    assert f"last good checkpoint is {Path.cwd()}/run/checkpoints/step-00000006." in done.err
     assert "Traceback" not in done.err
     assert result("run")["status"] == "failed"
+
+
+def test_weights_that_an_update_has_ruined_never_replace_sound_ones(cli):
+    settings = {"optimizer.use": "sgd", "optimizer.lr": 1e30, "train.save_every": 1}
+    done = cli("run", TOY, "--out=run", set={**settings, "train.max_skipped_steps": 5}, status=1)
+    assert "step-00000001. To go on from it, delete the later ones." in done.err
+    scores = json.loads(cli("eval", "run", "--checkpoint=1", "--json").out)["metrics"]["valid"]
+    assert scores["loss"] < 100
+
+
+def test_a_short_run_that_never_changed_a_weight_fails(cli):
+    done = cli("run", TOY, set={"train.precision": "fp16", "loss.factor": 1e20}, status=1)
+    assert "12 updates in a row were skipped" in done.err
 
 
 def test_the_loss_scale_survives_a_resume(cli):

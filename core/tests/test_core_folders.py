@@ -1,0 +1,123 @@
+"""Run folders that have lost a part, come from another machine, or come from a newer rcp."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import rcp
+from harness import TINY, TOY, assert_same_run, checkpoints, result
+from rcp._run import checkpoints as stored
+from rcp._training.sharing import derive_seed
+
+RUN = ("run", TOY, "--out=run")
+
+
+def contents():
+    files = (path for path in Path("run").rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in files if path.suffix != ".lock"}
+
+
+def edit(file, old, new):
+    text = Path(file).read_text()
+    assert old in text
+    Path(file).write_text(text.replace(old, new))
+
+
+def test_a_run_whose_checkpoints_were_taken_away_is_not_started_over(cli):
+    cli(*RUN)
+    shutil.rmtree("run/checkpoints")
+    before = contents()
+    assert "already finished" in cli(*RUN).err
+    assert "checkpoints are gone" in cli(*RUN, set={"optimizer.lr": 1}, status=2).err
+    assert contents() == before
+
+
+@pytest.mark.parametrize("lost", ["run.json", "recipe.toml", "code", "metrics.jsonl"])
+def test_sound_checkpoints_are_never_stranded(cli, lost):
+    cli(*RUN, "--stop-after=4")
+    shutil.move(Path("run", lost), "elsewhere")
+    if lost in ("recipe.toml", "code"):
+        assert "cannot be read" in cli(*RUN, status=2).err
+    assert "after step 4" in cli(*RUN, "--accept-changes").err
+    assert "loss" in cli("eval", "run").out
+
+
+def test_a_run_goes_on_and_exports_without_the_backends_that_it_began_with(cli):
+    cli(*RUN, "--stop-after=4")
+    edit("run/recipe.toml", '[launch]\nuse = "auto"', '[launch]\nuse = "theirs"')
+    edit("run/recipe.toml", 'device = "auto"', 'device = "cuda"')
+    cli("export", "run", "--out=exported")
+    assert 'launch.use: "theirs" -> "auto"' in cli(*RUN).err
+    cli("run", TOY, "--out=whole")
+    assert_same_run("whole", "run")
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_text("{}")])
+def test_a_lost_or_changed_tokenizer_is_refused_rather_than_learnt_again(cli, harm):
+    command = ("run", TINY["translation"], "--profile=demo", "--out=run", "--stop-after=1")
+    cli(*command, set={"kernels.use": "plain"})
+    harm(Path("run/assets/tokenizer.json"))
+    before = contents()
+    for arguments in (command, ("generate", "run"), ("eval", "run")):
+        assert "the weights were trained with it" in cli(*arguments, input="", status=2).err
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("run.json", '"rcp_format": 1', '"rcp_format": 2'),
+        ("checkpoints/step-00000004/manifest.json", '"format": 1', '"format": 2, "seal": 0'),
+    ],
+)
+def test_a_newer_format_is_refused_and_left_as_it_is(cli, file, old, new):
+    cli(*RUN, "--stop-after=4", set={"train.save_every": 2, "train.keep_checkpoints": 2})
+    edit(Path("run", file), old, new)
+    before = contents()
+    for arguments in ((*RUN, "--accept-changes"), ("eval", "run"), ("export", "run", "--out=x")):
+        said = cli(*arguments, status=2).err
+        assert "has format 2, and this rcp reads formats up to 1\nUpgrade rcp" in said
+    assert contents() == before
+
+
+def test_a_flipped_bit_in_the_format_is_only_damage(cli):
+    settings = {"train.save_every": 2, "train.keep_checkpoints": 2}
+    cli(*RUN, "--stop-after=4", set=settings)
+    edit(checkpoints("run")[-1] / "manifest.json", '"format": 1', '"format": 3')
+    assert "after step 2" in cli(*RUN, set=settings).err
+
+
+def test_a_newer_recipe_says_so(cli):
+    cli(*RUN, "--stop-after=4")
+    edit("run/recipe.toml", "[train]", "[train]\nkeep_every = 3")
+    assert "A newer rcp or plugin" in cli("eval", "run", status=2).err
+    edit("run/recipe.toml", "schema = 1", "schema = 2\nnovelty = 1")
+    assert "reads schemas up to 1" in cli("eval", "run", status=2).err
+
+
+def test_a_field_that_a_later_release_adds_to_the_state_is_passed_over(cli):
+    cli(*RUN, "--stop-after=4")
+    file = checkpoints("run")[0] / "manifest.json"
+    manifest = json.loads(file.read_text())
+    del manifest["crc32"]
+    manifest["state"]["novelty"] = 1
+    file.write_text(json.dumps({**manifest, "crc32": stored._seal(manifest)}))
+    assert "after step 4" in cli(*RUN).err
+
+
+def test_seeds_are_part_of_the_format():
+    assert derive_seed(1, "noise", 0, 4, 2) == 6000056711859774295
+
+
+def test_python_is_told_why_a_run_was_refused_and_can_insist(cli):
+    rcp.run(TOY, out="run", stop_after=4, set={"schedule.use": "linear"})
+    longer = {"schedule.use": "linear", "train.max_steps": 20}
+    with pytest.raises(rcp.InputError, match="changes the learning rate"):
+        rcp.run(TOY, out="run", set=longer)
+    trained = rcp.run(TOY, out="run", set=longer, accept_changes=True)
+    assert result("run")["steps"] == 20
+    model = trained.model
+    trained.evaluate()
+    assert not model.training
