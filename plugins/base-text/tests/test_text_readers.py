@@ -140,6 +140,8 @@ def test_blank_lines_are_allowed_only_where_they_shift_nothing(tmp_path):
 BAD_LINES = [
     (b'{"text": "cut o', "not valid JSON"),
     (b"7", "not an object"),
+    (b'{"text": NaN}', "NaN, not text"),
+    (b'{"text": -Infinity}', "Infinity, not text"),
     (b'{"text": null}', "null, not text"),
     (b'{"body": "a"}', "no field 'text' among: body"),
     (b'{"text": "\xff"}', "not valid UTF-8"),
@@ -157,12 +159,60 @@ def test_a_bad_record_is_named_with_its_line(tmp_path, line, cause):
 def test_skipping_is_asked_for_counted_and_capped(tmp_path):
     file, said = tmp_path / "a.jsonl", []
     content = b"\n".join([b'{"text": "a"}', *(line for line, _ in BAD_LINES), b'{"text": "b"}'])
-    message = refusal(file, content, bad=BadRecords(5, said.append))
-    assert "a.jsonl:7" in message
+    message = refusal(file, content, bad=BadRecords(7, said.append))
+    assert "a.jsonl:9" in message
     assert "max_bad_records" in message
-    bad = BadRecords(6, said.append)
+    bad = BadRecords(8, said.append)
     assert read(file, ["text"], bad=bad) == [("a",), ("b",)]
-    assert (bad.count, len(said)) == (6, 11)
+    assert (bad.count, len(said)) == (8, 15)
+
+
+def test_a_list_on_the_first_line_is_one_bad_record(tmp_path):
+    file = tmp_path / "a.jsonl"
+    assert "a.jsonl:1: not an object" in refusal(file, b'["a"]\n{"text": "b"}\n')
+    assert read(file, ["text"], bad=BadRecords(1, print)) == [("b",)]
+
+
+def test_a_row_of_the_wrong_width_can_be_skipped(tmp_path):
+    (tmp_path / "a.tsv").write_text("en\tde\na\tb\tc\nd\te\n")
+    assert read(tmp_path / "a.tsv", bad=BadRecords(1, print)) == [("d", "e")]
+
+
+def test_json_lines_are_not_read_as_plain_text(tmp_path):
+    assert "end in .jsonl" in refusal(tmp_path / "a.txt", b'{"text": "a"}\n')
+    (tmp_path / "a.txt").write_text("{braces} are text\n")
+    assert read(tmp_path / "a.txt", ["text"]) == [("{braces} are text",)]
+
+
+def test_joined_files_may_each_have_a_byte_order_mark(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"text": "a"}\n'.encode("utf-8-sig") * 2)
+    assert read(tmp_path / "a.jsonl", ["text"]) == [("a",)] * 2
+
+
+def test_a_lone_return_in_a_csv_cell_is_text(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'en,de\r\none\rmore,"eins\rmehr"\r\r\n')
+    assert read(tmp_path / "a.csv") == [("one\rmore", "eins\rmehr")]
+
+
+@pytest.mark.parametrize("text", ["dog\tHund\ncat\tKatze\n", "Go.\tGeh.\nA dog.\tEin Hund.\n"])
+def test_short_texts_are_not_taken_for_a_header(tmp_path, text):
+    (tmp_path / "a.tsv").write_text(text)
+    assert len(read(tmp_path / "a.tsv", headerless=True)) == 2
+
+
+def test_a_glob_leaves_no_file_out_unseen(tmp_path):
+    for name in ("a.en", "a.de", "a.fr"):
+        (tmp_path / name).write_text("text\n")
+    assert len(Corpus.find("train", f"{tmp_path}/*", "en", "de").parts) == 1
+    (tmp_path / "b.en.txt").touch()
+    with pytest.raises(rcp.SettingError, match=r"b\.en\.txt, which belongs to no corpus"):
+        Corpus.find("train", f"{tmp_path}/*", "en", "de")
+
+
+def test_a_demo_location_names_its_corpus_and_split():
+    assert Corpus.find("valid", "demo://grammar:valid", "en", "de").parts[0].split == "valid"
+    with pytest.raises(rcp.SettingError, match="Choose from: demo://grammar:train"):
+        Corpus.find("valid", "demo://valid", "en", "de")
 
 
 @pytest.mark.parametrize(
@@ -176,6 +226,8 @@ def test_skipping_is_asked_for_counted_and_capped(tmp_path):
         ("a.tsv", "en\tde\na\tb\tc\n", "a.tsv:2: 3 column(s), not 2"),
         ("a.csv", 'en,de\n"a,b\nc,d\n', "quotes"),
         ("a.tsv", "en\tde\ra\tb\r", "carriage returns alone"),
+        ("a.tsv", "German\tEnglish\nEin Hund.\tA dog.\n", "data.source and data.target"),
+        ("a.csv", "summary,document\nShort,A long text\n", "looks like a header"),
         ("a.txt", "a\tb\n", "plain text"),
         ("a.parquet", "a\tb\n", "not a sound Parquet file"),
     ],

@@ -119,6 +119,7 @@ def _find(split: str, location: str, source: str, target: str) -> Sequence[Part]
     if "://" in location:
         return Records.find(split, location)
     if found := _at(split, location, source, target):
+        _refuse_strays(split, location, found, source, target)
         return found
     if os.path.isdir(location):
         patterns = [os.path.join(glob.escape(location), name) for name in NAMES_IN_FOLDER[split]]
@@ -152,6 +153,20 @@ def _at(split: str, pattern: str, source: str, target: str) -> list[Part]:
     ]
     prefixes = {prefix for file in (*named, *ours) if (prefix := _prefix(file, source, target))}
     return parts + [_sides(split, prefix, source, target) for prefix in sorted(prefixes)]
+
+
+def _refuse_strays(split: str, pattern: str, found: list[Part], source: str, target: str) -> None:
+    """A corpus may have further languages. Any other file would be left out unseen."""
+    prefixes = {_prefix(p.source, source, target) for p in found if isinstance(p, AlignedFiles)}
+    for file in matching_files(pattern):
+        if format_of(file) not in STRUCTURED and not (
+            _prefix(file, source, target) or prefixes & {file, plain_name(file).with_suffix("")}
+        ):
+            raise rcp.SettingError(
+                split,
+                f"{pattern} also matches {file}, which belongs to no corpus",
+                f"Narrow the pattern, as with *.{source}, or rename the file.",
+            )
 
 
 def _prefix(file: Path, source: str, target: str) -> Path | None:

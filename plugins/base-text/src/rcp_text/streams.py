@@ -6,9 +6,8 @@ import codecs
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,7 +17,15 @@ from rcp_text.cache import digest
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, open_bytes
 from rcp_text.locations import format_of
-from rcp_text.records import BadRecords, Records, Row, field_text, parse_json
+from rcp_text.records import (
+    STRUCTURED,
+    BadRecords,
+    Records,
+    Row,
+    field_text,
+    has_record_lines,
+    line_row,
+)
 
 _STREAM_LOCK = threading.Lock()
 _BLOCK = 1 << 20
@@ -28,15 +35,15 @@ class Bookmark(NamedTuple):
     """The place just before a record."""
 
     number: int = 0
-    """Records before it, or lines in a JSONL file."""
+    """Records before it, or lines in plain text and JSONL."""
     offset: int = 0
-    """Bytes before it in a JSONL file, once decompressed."""
+    """Bytes before it in those two, once decompressed."""
     skipped: int = 0
     """Bad records before it."""
 
 
-_Unread = tuple[int, int, str, Callable[[], Any]]
-"""A record's number, offset and place, and a function that parses it."""
+_Found = tuple[int, int, Row]
+"""A record, after its bookmark's number and offset."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +52,18 @@ class Shard:
     part: int = 0
     stream: Any = None
     """That part of a Hub data set, as a `datasets.IterableDataset`, if it is not downloaded."""
+    folder_glance: str | None = None
+    """Of the files, if that data set is a local folder."""
 
     @classmethod
     def streamed(cls, records: Records) -> list[Shard]:
         """A file, or each of the files of a Hub data set, which is then read as it is needed."""
-        if not isinstance(records.origin, HubSplit):
+        if not isinstance(origin := records.origin, HubSplit):
             return [cls(records)]
-        whole = records.origin.load(streaming=True)
+        whole = origin.load(streaming=True)
         parts = whole.num_shards
-        return [cls(records, part, whole.shard(parts, part)) for part in range(parts)]
+        glance = _folder_glance(origin.path) if os.path.isabs(origin.path) else None
+        return [cls(records, part, whole.shard(parts, part), glance) for part in range(parts)]
 
     def __str__(self) -> str:
         return f"{self.records.origin}{'' if self.stream is None else f', shard {self.part}'}"
@@ -62,48 +72,33 @@ class Shard:
         """A fingerprint that reads little: a file's size and both its ends."""
         origin = self.records.origin
         if isinstance(origin, HubSplit):
-            name = None if os.path.isabs(origin.path) else origin.path
+            name = self.folder_glance or origin.path
             return digest([name, origin.config, origin.revision, origin.split, self.part])
-        if not isinstance(origin, Path):
-            return self.records.fingerprint
-        try:
-            with origin.open("rb") as file:
-                ends, size = hashlib.sha256(file.read(_BLOCK)), origin.stat().st_size
-                file.seek(max(size - _BLOCK, 0))
-                ends.update(file.read())
-        except OSError as error:
-            cause = f"cannot read {origin}: {error.strerror}"
-            raise rcp.InputError(cause, "Check the file.") from None
-        return digest([format_of(origin), size, ends.hexdigest()])
+        return _file_glance(origin) if isinstance(origin, Path) else self.records.fingerprint
 
     def texts(
         self, fields: Sequence[str], start: Bookmark, bad: BadRecords
     ) -> Iterator[tuple[Bookmark, str]]:
         """Each record from `start` on, as the first of `fields` that it has."""
         bad.count = start.skipped
-        for number, offset, place, parse in self._unread(fields, start, bad):
+        for number, offset, (place, row) in self._rows(fields[0], start):
+            known = (name for name in fields if isinstance(row, dict) and name in row)
             try:
-                row = parse()
-                known = (name for name in fields if isinstance(row, dict) and name in row)
                 text = field_text(row, next(known, fields[0]), place)
             except rcp.InputError as error:
                 bad.skip(error)
             else:
                 yield Bookmark(number, offset, bad.count), text
 
-    def _unread(self, fields: Sequence[str], start: Bookmark, bad: BadRecords) -> Iterator[_Unread]:
+    def _rows(self, field: str, start: Bookmark) -> Iterator[_Found]:
         origin = self.records.origin
-        if isinstance(origin, Path) and _is_json_lines(origin):
-            return _json_lines(origin, start)
-        rows: Iterator[Row]
+        if isinstance(origin, Path) and has_record_lines(origin) and not _is_wide(origin):
+            return _lines(origin, start, field if self.records.is_plain else None)
         if self.stream is None:
-            rows = islice(self.records.rows(fields[:1], bad=bad), start.number, None)
+            rows = self.records.rows([field], done=start.number)
         else:
             rows = self._from_hub(start.number)
-        return (
-            (number, 0, place, partial(_same, row))
-            for number, (place, row) in enumerate(rows, start.number)
-        )
+        return ((number, 0, row) for number, row in enumerate(rows, start.number))
 
     def _from_hub(self, done: int) -> Iterator[Row]:
         try:
@@ -131,20 +126,36 @@ def _in_turns(stream: Iterable[Any]) -> Iterator[Any]:
         yield taken[0]
 
 
-def _same(row: Any) -> Any:
-    return row
+def _file_glance(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            ends, size = hashlib.sha256(file.read(_BLOCK)), path.stat().st_size
+            file.seek(max(size - _BLOCK, 0))
+            ends.update(file.read())
+    except OSError as error:
+        raise rcp.InputError(f"cannot read {path}: {error.strerror}", "Check the file.") from None
+    return digest([format_of(path), size, ends.hexdigest()])
 
 
-def _is_json_lines(path: Path) -> bool:
-    """False for one array, UTF-16 and lines that end in returns, which are left to `Records`."""
-    if format_of(path) not in (".jsonl", ".ndjson", ".json"):
-        return False
+def _folder_glance(root: str) -> str:
+    glances = {}
+    for folder, inner, names in os.walk(root):
+        # A run's files change as it trains, and it may lie inside.
+        inner[:] = [n for n in inner if n[0] != "." and not Path(folder, n, "recipe.toml").exists()]
+        for file in (Path(folder, name) for name in names if name[0] != "."):
+            if format_of(file) in (*STRUCTURED, ".txt", ".arrow", ".zip"):
+                glances[os.path.relpath(file, root)] = _file_glance(file)
+    return digest(glances)
+
+
+def _is_wide(path: Path) -> bool:
+    """In UTF-16 and UTF-32, a byte does not tell where a line ends."""
     with open_bytes(path) as stream:
-        head = stream.read(1 << 14).removeprefix(codecs.BOM_UTF8).lstrip()
-    return not (head.startswith(b"[") or b"\0" in head[:8] or b"}\r{" in head)
+        marks = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+        return stream.read(4).startswith(marks)
 
 
-def _json_lines(path: Path, start: Bookmark) -> Iterator[_Unread]:
+def _lines(path: Path, start: Bookmark, field: str | None) -> Iterator[_Found]:
     number, offset = start.number, start.offset
     with open_bytes(path) as stream:
         _advance(stream, offset)
@@ -153,10 +164,9 @@ def _json_lines(path: Path, start: Bookmark) -> Iterator[_Unread]:
                 raise rcp.InputError(
                     f"{path}:{number + 1}: the line is over {len(line):,} bytes long", "Split it."
                 )
-            # Files that were joined with `cat` have a mark at each joint.
-            if content := line.removeprefix(codecs.BOM_UTF8).strip():
-                parse = partial(_parsed, content, path, number + 1)
-                yield number, offset, f"{path}:{number + 1}", parse
+            text = line.removesuffix(b"\n").removesuffix(b"\r").decode(errors="surrogateescape")
+            if row := line_row(path, number + 1, text, field):
+                yield number, offset, row
             number, offset = number + 1, offset + len(line)
 
 
@@ -167,12 +177,3 @@ def _advance(stream: IO[bytes], offset: int) -> None:
         return
     while offset and (block := stream.read(min(offset, _BLOCK))):
         offset -= len(block)
-
-
-def _parsed(line: bytes, path: Path, number: int) -> Any:
-    try:
-        return parse_json(line.decode(), path, number)
-    except UnicodeDecodeError:
-        raise rcp.InputError(
-            f"{path}:{number}: not valid UTF-8", "Convert the file to UTF-8, as with iconv."
-        ) from None
