@@ -61,7 +61,7 @@ def test_at_the_time_limit_a_job_saves_requeues_and_ends_as_if_unbroken(cli, tmp
     assert "in use" in cli(*SUBMIT, "--out", out, set=settings, status=2).err
     # The limit comes near only now, so that the test holds however slowly the job has started.
     scontrol("update", f"JobId={job}", "TimeLimit=30")
-    await_job(cli, out, lambda: status(cli, out)["restarts"])
+    await_job(cli, out, lambda: status(cli, out)["requeues"])
     hold.unlink()
     subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=60"])
     log = cli("slurm", "follow", out).err
@@ -80,7 +80,7 @@ def test_failures_give_a_failing_status(cli):
     fault = {"loss.fault": "raise", "loss.rank": 0}
     assert "on fire" in cli(*SUBMIT, "--out", "bad", set={**waiting, **fault}, status=1).err
     report = status(cli, "bad", 1)
-    assert (report["state"], report["status"], report["restarts"]) == ("FAILED", "failed", 0)
+    assert (report["state"], report["status"], report["requeues"]) == ("FAILED", "failed", 0)
 
     cli(*SUBMIT, "--out", "setup", set={**waiting, "launch.setup": ["(exit 7)"]}, status=7)
     assert "nowhere" in cli(*SUBMIT, set={"launch.partition": "nowhere"}, status=2).err
@@ -105,7 +105,7 @@ def test_a_cancelled_job_saves_and_only_a_signalled_one_comes_back(cli, tmp_path
         # Pre-emption with a grace time sends SIGTERM to the tasks.
         subprocess.run(["scancel", *["--signal=TERM"] * (how == "signal"), job], check=True)
     if how == "signal":
-        await_job(cli, "run", lambda: status(cli, "run")["restarts"])
+        await_job(cli, "run", lambda: status(cli, "run")["requeues"])
         hold.unlink()
     log = cli("slurm", "follow", "run", status={"rcp": 130, "scancel": 143, "signal": 0}[how]).err
     assert result("run")["status"] == ("finished" if how == "signal" else "interrupted"), log

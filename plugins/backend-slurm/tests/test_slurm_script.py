@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -52,7 +53,12 @@ def test_bash_hands_paths_on_unchanged(cli, tmp_path, monkeypatch):
         ("directives", ["qos=a"], "cannot read"),
         ("directives", ["-N4"], "Use launch.nodes"),
         ("directives", ["--output=x"], "Use --out"),
-        ("time", 60, "within the warning"),
+        ("directives", ["-p gpu"], "Use launch.partition"),
+        ("directives", ["--account nlp"], "Use launch.account"),
+        ("directives", ["--mem=1G"], "Use launch.memory"),
+        ("directives", ["-Mother"], "login node"),
+        ("time", "60s", "within the warning"),
+        ("time", 720, "Give it a unit"),
         ("time", "soon", "cannot read"),
         ("gpu_type", "a100", "Set launch.gpus"),
         ("setup", ["export HF_TOKEN=hf_abcdefghij"], "would be kept in the run folder"),
@@ -60,6 +66,64 @@ def test_bash_hands_paths_on_unchanged(cli, tmp_path, monkeypatch):
 )
 def test_a_wrong_setting_is_refused(cli, key, value, complaint):
     assert complaint in cli(*DRY_RUN, set={f"launch.{key}": value}, status=2).err
+
+
+@pytest.mark.parametrize("request_", ["--gres=tmp:1,gpu:2", "-G2", "--gpus=2", "--gpus-per-node=2"])
+def test_gpus_in_a_directive_need_a_number_of_processes(cli, request_):
+    settings = {"launch.directives": [request_]}
+    assert "or give -n" in cli(*DRY_RUN, set=settings, status=2).err
+    assert request_ in directives(cli(*DRY_RUN, "-n2", set=settings).out)
+
+
+def test_no_directive_replaces_the_request_for_gpus(cli):
+    settings = {"launch.directives": ["--gres=tmp:10G"], "launch.gpus": 2}
+    assert "would replace" in cli(*DRY_RUN, set=settings, status=2).err
+
+
+def test_the_job_forgets_the_interactive_step_that_submitted_it(cli):
+    script = cli(*DRY_RUN, set={"launch.setup": ["exec env"]}).out
+    env = {**os.environ, "SLURM_PTY_PORT": "1", "SLURM_STEP_ID": "0", "SLURM_JOB_ID": "7"}
+    seen = subprocess.check_output(["bash", "-c", script], env=env, text=True)
+    assert "SLURM_JOB_ID=7" in seen
+    assert "SLURM_PTY_PORT" not in seen
+    assert "SLURM_STEP_ID" not in seen
+
+
+@pytest.fixture
+def fake_slurm(monkeypatch):
+    """Keeps the commands that are called, and answers from `answers`."""
+    calls, answers = [], {"sbatch": "7;cluster\n"}
+
+    def call(*command, cwd=None):
+        calls.append(command)
+        return answers.get(command[0], "")
+
+    monkeypatch.setattr("rcp_slurm.queue.call", call)
+    return calls, answers
+
+
+def test_the_options_are_arguments_too_so_that_no_variable_beats_them(cli, fake_slurm):
+    settings = {"launch.partition": "gpu", "launch.directives": ["-C ib", '--comment="a b"']}
+    cli(*DRY_RUN[:-1], set=settings)
+    assert {"--partition=gpu", "--requeue", "-Cib", "--comment=a b"} <= set(fake_slurm[0][0])
+
+
+def test_an_sbatch_that_names_no_job_is_an_error(cli, fake_slurm):
+    fake_slurm[1]["sbatch"] = ""
+    assert "did not answer with a job's number" in cli(*DRY_RUN[:-1], status=1).err
+
+
+def test_a_job_is_signalled_once_however_often_it_is_cancelled(cli, fake_slurm):
+    calls, answers = fake_slurm
+    cli(*DRY_RUN[:-1], "--out=run")
+    for requeues in (0, 1):
+        answers["scontrol"] = (
+            f"JobState=RUNNING Reason=None Restarts={requeues} ExitCode=0:0"
+            f" WorkDir={Path('run').resolve()}\n"
+        )
+        assert "will save" in cli("slurm", "cancel", "run").err
+        assert "is stopping. --now" in cli("slurm", "cancel", "run").err
+        assert calls.count(("scancel", "--batch", "--signal=INT", "7")) == requeues + 1
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def status(run: Path, as_json: bool) -> None:
     report = {
         "job": submission.id,
         "state": state.name,
-        "restarts": state.restarts,
+        "requeues": state.requeues,
         "status": result.get("status"),
         "checkpoint": saved[-1] if saved else None,
         "error": result.get("error"),
@@ -65,9 +65,10 @@ def cancel(run: Path, now: bool) -> None:
     elif now or state.name != "RUNNING":
         call("scancel", submission.id)
         click.echo(f"Cancelled job {submission.id}.", err=True)
-    else:
-        call("scancel", "--batch", "--signal=INT", submission.id)
+    elif submission.stop(state):
         click.echo(f"Job {submission.id} will save after its current update, and end.", err=True)
+    else:
+        click.echo(f"Job {submission.id} is stopping. --now ends it without saving.", err=True)
 
 
 def _submission(run: Path) -> Submission:

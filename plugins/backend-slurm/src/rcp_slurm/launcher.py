@@ -14,9 +14,13 @@ from pathlib import Path
 import rcp
 from rcp_slurm import queue
 
-_MARK = "RCP_SLURM_JOB"
-_DIRECTIVE = re.compile(r"-{1,2}([A-Za-z][\w-]*)([= ].*)?")
+_MARK = "_RCP_SLURM_JOB"
+_DIRECTIVE = re.compile(r"(--[A-Za-z][\w-]*(?=[= ]|$)|-[A-Za-z])[= ]?(.*)")
+_GPU_REQUEST = re.compile(r"-G|--gpus(-per-\w+)?=|--gres=(.*,)?(gres[:/])?gpu\b")
 _OURS = {
+    **dict.fromkeys(("partition", "p"), "launch.partition"),
+    **dict.fromkeys(("account", "A"), "launch.account"),
+    **dict.fromkeys(("clusters", "cluster", "M"), "that cluster's login node"),
     **dict.fromkeys(("nodes", "N"), "launch.nodes"),
     **dict.fromkeys(("ntasks", "n", "ntasks-per-node"), "-n"),
     **dict.fromkeys(("time", "t"), "launch.time"),
@@ -26,7 +30,10 @@ _OURS = {
     **dict.fromkeys(("wait", "W"), "launch.wait"),
     **dict.fromkeys(("requeue", "no-requeue"), "launch.requeue"),
     "signal": "launch.warning_seconds",
+    "mem": "launch.memory",
 }
+_SECONDS = {"s": 1, "sec": 1, "min": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) ?({'|'.join(_SECONDS)})")
 _SLURM_TIME = re.compile(r"(?:(\d{1,5})-)?(\d{1,6})(?::(\d\d))?(?::(\d\d))?")
 
 
@@ -48,10 +55,10 @@ class Slurm:
     """Cores for each process."""
     memory: str | None = None
     """Memory on each node, such as `"200G"`."""
-    time: rcp.Seconds | str | None = None
-    """The limit of one job: `"24h"`, or SLURM's `"1-00:00:00"`. A bare number is seconds."""
+    time: str | None = None
+    """The limit of one job, with a unit as in `"24h"`, or as SLURM's `"1-00:00:00"`."""
     warning_seconds: rcp.Seconds = 300.0
-    """How long before the limit to save. It must cover an update, a validation and a save."""
+    """How long before the limit to save. It must cover a save, and an update or a validation."""
     requeue: bool = True
     """Go on in the same job after the time limit or pre-emption."""
     directives: tuple[str, ...] = ()
@@ -71,16 +78,16 @@ class Slurm:
         if self.gpu_type and not self.gpus:
             raise rcp.SettingError("gpu_type", "no GPU is asked for", "Set launch.gpus.")
         for directive in self.directives:
-            if not (match := _DIRECTIVE.fullmatch(directive)) or not directive.isprintable():
-                raise rcp.SettingError(
-                    "directives", f"cannot read {directive!r}", 'Write it like "--qos=high".'
-                )
-            name = match[1] if directive.startswith("--") else match[1][0]
+            name = _read(directive)[0]
             if name in _OURS:
                 raise rcp.SettingError(
+                    "directives", f"rcp decides {directive.split('=')[0]}", f"Use {_OURS[name]}."
+                )
+            if name == "gres" and self.gpus:
+                raise rcp.SettingError(
                     "directives",
-                    f"rcp sets {directive.split('=')[0]} itself",
-                    f"Use {_OURS[name]}.",
+                    f"{directive} would replace the request of launch.gpus",
+                    "Name the GPUs in it too, and give -n in place of launch.gpus.",
                 )
         if (limit := self._limit_seconds()) is not None and limit <= self.warning_seconds:
             raise rcp.SettingError(
@@ -92,40 +99,47 @@ class Slurm:
     @rcp.hookimpl
     def placement(self) -> rcp.Placement:
         is_own_job = os.environ.get(_MARK, "") == os.environ.get("SLURM_JOB_ID")
-        return rcp.Placement(queued=not is_own_job, gpus=self.gpus)
+        gpus = None if self._gpu_directive() else self.gpus
+        return rcp.Placement(queued=not is_own_job, gpus=gpus)
 
     @rcp.hookimpl
     def launch(self, job: rcp.Job) -> int:
-        if not job.processes_given:
-            job = replace(job, processes=self.gpus or 1)
-        if 0 < self.gpus < job.processes:
-            raise rcp.SettingError(
-                "gpus", f"-n {job.processes} needs as many GPUs on each node", "Drop -n."
-            )
+        job = replace(job, processes=self._processes(job.processes if job.processes_given else 0))
         return self._submit(job) if self.placement().queued else self._work(job)
 
-    def script(self, job: rcp.Job) -> str:
-        limit = self._limit_seconds()
-        options = {
-            "job-name": "rcp-" + re.sub(r"[^\w.-]+", "_", job.folder.name, flags=re.ASCII)[:60],
+    def sbatch_options(self, name: str, processes: int | None, one_task: bool = False) -> list[str]:
+        """What these settings ask of sbatch, a word each. `processes` is `-n`, if it was given.
+
+        `rcp sweep` calls this with `one_task`: a single task then starts the processes itself.
+        """
+        count, limit = self._processes(processes), self._limit_seconds()
+        cores = (self.cpus_per_task or 1) * count if one_task else self.cpus_per_task
+        named = {
+            "job-name": "rcp-" + re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)[:60],
             "partition": self.partition,
             "account": self.account,
             "nodes": self.nodes,
-            "ntasks-per-node": job.processes,
+            "ntasks-per-node": 1 if one_task else count,
             "gres": self.gpus and ":".join(filter(None, ("gpu", self.gpu_type, str(self.gpus)))),
-            "cpus-per-task": self.cpus_per_task,
+            "cpus-per-task": cores,
             "mem": self.memory,
             "time": limit and "{}:{:02}:00".format(*divmod(math.ceil(limit / 60), 60)),
             "signal": f"B:USR1@{math.ceil(self.warning_seconds)}",
-            "output": queue.OUTPUT,
             "open-mode": "append",
         }
-        directives = [f"--{name}={value}" for name, value in options.items() if value]
-        directives += ["--requeue" if self.requeue else "--no-requeue", *self.directives]
+        return [
+            *(f"--{option}={value}" for option, value in named.items() if value),
+            "--requeue" if self.requeue else "--no-requeue",
+            *(_read(directive)[1] for directive in self.directives),
+        ]
+
+    def _script(self, job: rcp.Job, options: list[str]) -> str:
         lines = [
             "#!/bin/bash",
-            *(f"#SBATCH {_quoted(directive)}" for directive in directives),
+            *(f"#SBATCH {_quoted(word)}" for word in [f"--output={queue.OUTPUT}", *options]),
             "set -e",
+            # Inherited from `srun --pty`, these would make each task think that it is alone.
+            "unset ${!SLURM_PTY_@} ${!SLURM_STEP_@}",
             f"cd {shlex.quote(os.getcwd())}",
             *self.setup,
             f"export {_MARK}=$SLURM_JOB_ID",
@@ -134,15 +148,16 @@ class Slurm:
         return "\n".join(lines) + "\n"
 
     def _submit(self, job: rcp.Job) -> int:
+        options = self.sbatch_options(job.folder.name, job.processes)
         if job.dry_run:
-            print(self.script(job), end="")
+            print(self._script(job, options), end="")
             return 0
         if (earlier := queue.Submission.find(job.folder)) and (state := earlier.state()).is_active:
             raise rcp.InputError(
                 f"{job.folder} is already job {earlier.id}, which is {state.name.lower()}",
                 f"Wait for it, or: rcp slurm cancel {shlex.quote(str(job.folder))}",
             )
-        submission = queue.Submission.submit(job.folder, self.script(job))
+        submission = queue.Submission.submit(job.folder, self._script(job, options), options)
         _say(f"Submitted job {submission.id}.")
         if self.wait:
             return submission.follow()
@@ -172,12 +187,34 @@ class Slurm:
             queue.call("scontrol", "requeue", job_id)
         return status
 
-    def _limit_seconds(self) -> float | None:
-        if not isinstance(self.time, str):
-            return self.time
-        if not (match := _SLURM_TIME.fullmatch(self.time)):
+    def _processes(self, asked: int | None) -> int:
+        if not asked and (directive := self._gpu_directive()):
             raise rcp.SettingError(
-                "time", f"cannot read '{self.time}'", 'Write it like "24h" or "1-00:00:00".'
+                "directives",
+                f"rcp cannot tell from {directive} how many processes to start",
+                "Use launch.gpus, or give -n.",
+            )
+        if asked and 0 < self.gpus < asked:
+            raise rcp.SettingError(
+                "gpus", f"-n {asked} needs as many GPUs on each node", "Drop -n."
+            )
+        return asked or self.gpus or 1
+
+    def _gpu_directive(self) -> str | None:
+        words = (_read(directive)[1] for directive in self.directives)
+        return next(filter(_GPU_REQUEST.match, words), None)
+
+    def _limit_seconds(self) -> float | None:
+        if self.time is None:
+            return None
+        if match := _TIME.fullmatch(self.time):
+            return float(match[1]) * _SECONDS[match[2]]
+        # A bare number is minutes to SLURM, and seconds everywhere else in a recipe.
+        if self.time.isdecimal() or not (match := _SLURM_TIME.fullmatch(self.time)):
+            raise rcp.SettingError(
+                "time",
+                f"cannot read '{self.time}'",
+                'Give it a unit, as in "90min" or "24h", or write it like "1-00:00:00".',
             )
         days, first, second, third = (int(part or 0) for part in match.groups())
         if match[1] is None and match[4] is None:
@@ -185,12 +222,23 @@ class Slurm:
         return ((days * 24 + first) * 60 + second) * 60 + third
 
 
-def _quoted(directive: str) -> str:
+def _read(directive: str) -> tuple[str, str]:
+    """The option's name, and the directive as one word of a command line."""
+    if not (match := _DIRECTIVE.fullmatch(directive)) or not directive.isprintable():
+        raise rcp.SettingError(
+            "directives", f"cannot read {directive!r}", 'Write it like "--qos=high".'
+        )
+    option, value = match[1], match[2].strip()
+    value = value[1:-1] if re.fullmatch(r"\"[^\"]*\"|'[^']*'", value) else value
+    gap = "=" if directive != option and option.startswith("--") else ""
+    return option.lstrip("-"), option + gap + value
+
+
+def _quoted(word: str) -> str:
     """sbatch splits a directive at spaces and ends it at `#`, except within quotes."""
-    name, value = re.fullmatch(r"([^= ]+[= ]?)(.*)", directive).groups()  # type: ignore[union-attr]
-    if re.fullmatch(r"[^\s#'\"\\]*|\"[^\"]*\"|'[^']*'", value):
-        return directive
-    return name + '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    if re.fullmatch(r"[^\s#'\"\\]*", word):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'
 
 
 def _interrupting_signal(folder: Path) -> str | None:

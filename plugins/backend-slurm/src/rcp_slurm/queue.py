@@ -9,7 +9,8 @@ import re
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class State:
     name: str
     """SLURM's, or `FORGOTTEN` once it has dropped the job from memory."""
     reason: str = ""
-    restarts: int = 0
+    requeues: int = 0
     exit_status: int = 0
 
     @classmethod
@@ -78,32 +79,54 @@ class Submission:
     id: str
     output_start: int = 0
     """Where this job's output begins, after that of earlier ones."""
+    stopped_at_requeue: int | None = None
+    """How often the job had been requeued when it was asked to save and end."""
 
     @classmethod
-    def submit(cls, folder: Path, script: str) -> Submission:
-        (folder / _SCRIPT).write_bytes(os.fsencode(script))
+    def submit(cls, folder: Path, script: str, options: Sequence[str]) -> Submission:
+        """The script's `options` are repeated as arguments, which alone beat `SBATCH_*`."""
+        rcp.write_whole(folder / _SCRIPT, os.fsencode(script))
         with (folder / OUTPUT).open("ab") as output:
             start = output.tell()
         # To SLURM, `%` opens a pattern, unless the path has a backslash, which is an escape.
         # A directive could not hold a line break, so the whole path goes among the arguments.
         path = os.path.realpath(folder / OUTPUT)
         pattern = path.replace("\\", "\\\\") if "\\" in path else path.replace("%", "%%")
+        arguments = ["--parsable", f"--output={pattern}", *options, _SCRIPT]
         try:
-            answer = call("sbatch", "--parsable", f"--output={pattern}", _SCRIPT, cwd=folder)
+            answer = call("sbatch", *arguments, cwd=folder)
         except rcp.RunError as error:
             raise rcp.InputError(
                 error.cause, f"Check the [launch] settings against {folder / _SCRIPT}."
             ) from None
-        job_id = answer.split()[-1].partition(";")[0]
-        (folder / _RECORD).write_text(json.dumps({"id": job_id, "output_start": start}) + "\n")
-        return cls(folder, job_id, start)
+        if not (numbers := re.findall(r"(?<!\S)(\d+)(?:;\S*)?\s*$", answer, re.MULTILINE)):
+            raise rcp.RunError(
+                "sbatch did not answer with a job's number",
+                "See with `squeue --me` whether it was submitted, before you try again.",
+            )
+        submission = cls(folder, numbers[-1], start)
+        submission._record()
+        return submission
 
     @classmethod
     def find(cls, folder: Path) -> Submission | None:
         record = _read(folder / _RECORD)
         if not str(record.get("id")).isdecimal():
             return None
-        return cls(folder, str(record["id"]), record.get("output_start", 0))
+        start = record.get("output_start", 0)
+        return cls(folder, str(record["id"]), start, record.get("stopped_at_requeue"))
+
+    def stop(self, state: State) -> bool:
+        """Ask the job to save and end, but only once: a second SIGINT would end it unsaved."""
+        if self.stopped_at_requeue == state.requeues:
+            return False
+        call("scancel", "--batch", "--signal=INT", self.id)
+        replace(self, stopped_at_requeue=state.requeues)._record()
+        return True
+
+    def _record(self) -> None:
+        record = {key: value for key, value in vars(self).items() if key != "folder"}
+        rcp.write_whole(self.folder / _RECORD, json.dumps(record) + "\n")
 
     def result(self) -> dict[str, Any]:
         return _read(self.folder / "result.json")
@@ -144,7 +167,7 @@ class Submission:
         notes = [
             state.reason if state.name == "PENDING" else "",
             f"exit status {state.exit_status}" if state.name == "FAILED" else "",
-            f"requeued {state.restarts} time(s)" if state.restarts else "",
+            f"requeued {state.requeues} time(s)" if state.requeues else "",
         ]
         return ", ".join(filter(None, [f"Job {self.id}: {state.name.lower()}", *notes]))
 
