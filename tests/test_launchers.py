@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 
@@ -55,6 +56,33 @@ def test_all_at_once_give_the_losses_of_one_process(cli, tmp_path):
     assert not processes_naming(tmp_path.name)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("raise", "error in process 1"), ("kill", "process 1 "), ("memory", "memory")],
+)
+def test_a_failing_process_stops_all_promptly_and_is_shown_first(cli, tmp_path, fault, words):
+    out = tmp_path / "run"
+    settings = {"loss.fault": fault, "loss.once_saved": out, "train.save_every": 2}
+    settings["train.micro_batch_tokens"] = 1000  # With a number, running out of memory is fatal.
+    err = finish(cli.start("run", STACK, "--out", out, "-n2", set=settings), 1).err
+    assert time.time() - (out / "struck").stat().st_mtime < 30
+    assert words in next(line for line in err.splitlines() if re.search("error|killed", line))
+    assert err.count("Traceback") == (fault == "raise")
+    assert result(out)["status"] == "failed"
+    assert not processes_naming(tmp_path.name)
+
+
+@pytest.mark.slow
+def test_two_runs_of_two_processes_share_a_machine(cli):
+    children = [cli.start("run", STACK, "--out", out, "-n2") for out in ("a", "b")]
+    for child in children:
+        finish(child)
+    assert result("a")["choices"]["processes"] == 2
+    assert result("b")["status"] == "finished"
+    assert_same_run("a", "b")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_an_error_is_shown_once_and_alone(cli, tmp_path, launcher):
@@ -84,7 +112,7 @@ def test_a_signal_saves_and_a_kill_leaves_no_worker(cli, tmp_path, launcher):
 
 
 def test_a_wrong_number_of_processes_is_an_error(cli, monkeypatch):
-    monkeypatch.setenv("RCP_PROCESSES", "2")
+    monkeypatch.setenv("_RCP_PROCESSES", "2")
     assert "started 1 process(es), not 2" in cli("run", STACK, status=1).err
 
 
@@ -92,7 +120,7 @@ def test_a_wrong_number_of_processes_is_an_error(cli, monkeypatch):
 def test_a_dry_run_prints_arguments_that_no_shell_would_change(cli, tmp_path, launcher):
     out = cli("run", STACK, "--out", AWKWARD, "--dry-run", *options(launcher)).out
     assert re.fullmatch(r"[\w/+.~-]+", out.split("rcp._worker ")[1].strip())
-    assert "RCP_PROCESSES=2" in out
+    assert "_RCP_PROCESSES=2" in out
     assert not (tmp_path / AWKWARD).exists()
 
 

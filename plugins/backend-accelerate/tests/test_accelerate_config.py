@@ -45,7 +45,7 @@ def config(tmp_path, monkeypatch):
     ("text", "implied"),
     [
         (USUAL.format("MULTI_CPU", "bf16"), {"train.precision": "bf16", "engine.device": "cpu"}),
-        (ZERO, {"engine.use": "deepspeed", "engine.stage": 3}),
+        (ZERO, {"engine.use": "deepspeed", "engine.zero_stage": 3}),
         (PLAIN + "dynamo_config:\n  dynamo_backend: INDUCTOR", {"engine.compile": True}),
         (
             FSDP + "  fsdp_reshard_after_forward: false\n  fsdp_activation_checkpointing: true",
@@ -86,7 +86,7 @@ def test_the_file_sets_the_processes_unless_the_command_does(cli, config):
     config.write_text(PLAIN)
     assert "--multi_gpu --num_processes=2 " in cli(*RUN, "--dry-run").out
     assert "--num_processes=3 " in cli(*RUN, "--dry-run", "-n", 3).out
-    nodes = {"launch.num_machines": 2, "launch.machine_rank": 1, "launch.address": "node01:1234"}
+    nodes = {"launch.nodes": 2, "launch.node_rank": 1, "launch.address": "node01:1234"}
     line = cli(*RUN, "--dry-run", set=nodes).out
     assert "--num_processes=4 --num_machines=2 --machine_rank=1 " in line
     assert "--main_process_ip=node01 --main_process_port=1234 " in line

@@ -51,9 +51,12 @@ def test_a_file_that_agrees_with_the_recipe_tunes_zero(tmp_path):
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "optimizer.type"),
         ({"optimizer": {"params": {"lr": 0.1}}}, "0.1, but optimizer.lr is 0.001"),
-        ({"zero_optimization": {"stage": 3}}, "3, but engine.stage is 2"),
+        ({"zero_optimization": {"stage": 3}}, "3, but engine.zero_stage is 2"),
         ({"zero_optimization": {"stage": 0}}, "Choose 1, 2 or 3"),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "does not support"),
+        ({"zero_allow_untested_optimizer": False}, "false, but under rcp it is true"),
+        ({"zero_force_ds_cpu_optimizer": True}, "true, but under rcp it is false"),
+        ({"communication_data_type": "bf16"}, 'but under rcp it is "fp32"'),
         ({"zero_optimisation": {}}, "Did you mean 'zero_optimization'"),
         ({"zero_optimization": 3}, "not an object"),
         ('{"bf16": {}, "bf16": {}}', "bf16 is set twice"),
@@ -66,6 +69,20 @@ def test_a_contradiction_is_an_error(tmp_path, values, complaint):
         settle(tmp_path, values, stage=2)
 
 
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"launch.hostfile": "none", "launch.port": 1234}, "launch.port: needs a hostfile"),
+        ({"launch.hostfile": "none", "launch.ssh_port": 22}, "does not use ssh"),
+        ({"launch.node_rank": 0, "launch.ssh_port": 22}, "does not use ssh"),
+    ],
+)
+def test_a_port_that_would_have_no_effect_is_refused(cli, tmp_path, settings, complaint):
+    need_package("deepspeed")
+    (tmp_path / "hosts").write_text("node01 slots=1\nnode02 slots=1\n")
+    assert complaint in cli(*DRY_RUN, set=settings, status=2).err
+
+
 def test_a_hostfile_sets_the_processes_and_ssh_gets_the_variables(cli, tmp_path, monkeypatch):
     need_package("deepspeed")
     monkeypatch.setattr("shutil.which", lambda name: name)
@@ -73,9 +90,9 @@ def test_a_hostfile_sets_the_processes_and_ssh_gets_the_variables(cli, tmp_path,
     (tmp_path / "hosts").write_text("# ours\nnode01 slots=4\r\n\nnode02 slots=4\n")
     line = cli(*DRY_RUN).out
     assert "--master_addr=node01 " in line
-    assert "--variable=RCP_PROCESSES=8 " in line
+    assert "--variable=_RCP_PROCESSES=8 " in line
     assert "--variable=RCP_CACHE=/scratch/my+20+24cache " in line
-    assert "--variable=RCP_PROCESSES=4 " in cli(*DRY_RUN, "-n", 2).out
+    assert "--variable=_RCP_PROCESSES=4 " in cli(*DRY_RUN, "-n", 2).out
 
 
 @pytest.mark.parametrize(

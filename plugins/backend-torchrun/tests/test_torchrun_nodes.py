@@ -52,10 +52,11 @@ def on_node(tmp_path):
             subprocess.run(["ip", "netns", "delete", name])
 
 
-def start_both(on_node, settings, rank_key="launch.node_rank"):
+def start_both(on_node, settings):
     """Node 1 first: it must not need the run folder to exist."""
+    settings = {**SETTINGS, **settings}
     started = [
-        on_node(node, "run", STACK, "--out", "run", set={**SETTINGS, **settings, rank_key: node})
+        on_node(node, "run", STACK, "--out", "run", set={**settings, "launch.node_rank": node})
         for node in (1, 0)
     ]
     return started[::-1]
@@ -100,7 +101,7 @@ def test_a_restart_finishes_the_run(cli, tmp_path, on_node, fault):
 def test_a_failure_stops_every_node_and_is_shown_first(cli, tmp_path, on_node, fault, words):
     once = {"loss.fault": fault, "loss.once_saved": tmp_path / "run"}
     logs = finish(start_both(on_node, {**TWO, **once}), 1)
-    print(f"stopped {time.time() - (tmp_path / 'run' / 'struck').stat().st_mtime:.1f} s later")
+    assert time.time() - (tmp_path / "run" / "struck").stat().st_mtime < 30
     for log in logs:
         complaints = [line for line in log.splitlines() if "error" in line or "killed" in line]
         assert words in complaints[0]
@@ -153,7 +154,7 @@ def test_the_users_own_torchrun_restarts_too(cli, tmp_path, on_node):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("launcher", ["accelerate", "composer", "deepspeed"])
 def test_other_launchers_span_nodes(cli, tmp_path, on_node, launcher):
-    rank_key, settings = "launch.node_rank", {"launch.use": launcher}
+    settings = {"launch.use": launcher}
     if launcher == "composer":
         settings = {**TWO, **settings, "launch.executable": composer()}
     elif launcher == "deepspeed":
@@ -166,6 +167,6 @@ def test_other_launchers_span_nodes(cli, tmp_path, on_node, launcher):
             "distributed_type: MULTI_GPU\nnum_machines: 2\nnum_processes: 2\nmachine_rank: 0\n"
             f"main_process_ip: {ADDRESSES[0]}\nmain_process_port: 29400\n"
         )
-        rank_key, settings["launch.config_file"] = "launch.machine_rank", "config.yaml"
-    finish(start_both(on_node, settings, rank_key), 0)
+        settings["launch.config_file"] = "config.yaml"
+    finish(start_both(on_node, settings), 0)
     assert_finished(cli, tmp_path)

@@ -18,9 +18,9 @@ class Accelerate:
 
     config_file: rcp.Location | None = None
     """As `accelerate config` writes it. By default, the one that accelerate itself would use."""
-    num_machines: int | None = None
+    nodes: int | None = None
     """How many machines each run this command. They share the run folder."""
-    machine_rank: int | None = None
+    node_rank: int | None = None
     """This machine's number. Machine 0 sets the run folder up."""
     address: str | None = None
     """Machine 0's `HOST` or `HOST:PORT`, by which the others reach it."""
@@ -71,14 +71,10 @@ class Accelerate:
         def either(own: int | None, key: str, default: int) -> int:
             return own if own is not None else config.get(key, int) or default
 
-        nodes = either(self.num_machines, "num_machines", 1)
+        nodes = either(self.nodes, "num_machines", 1)
         host, port = config.get("main_process_ip", str), config.get("main_process_port", int)
         address = self.address
         if not address and (port or nodes > 1) and (host or nodes == 1):
             address = f"{host or '127.0.0.1'}:{port or 29500}"
-        try:
-            rank = either(self.machine_rank, "machine_rank", 0)
-            return rcp.Nodes(nodes=nodes, node_rank=rank, address=address)
-        except rcp.SettingError as error:
-            key = {"nodes": "num_machines", "node_rank": "machine_rank"}.get(error.key, error.key)
-            raise rcp.SettingError(key, error.cause, error.remedy) from None
+        rank = either(self.node_rank, "machine_rank", 0)
+        return rcp.Nodes(nodes=nodes, node_rank=rank, address=address)

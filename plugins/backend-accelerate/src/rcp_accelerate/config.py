@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,9 +56,7 @@ class Config:
             if key in _UNSUPPORTED and value:
                 raise _fault(f"{path} sets {key}, which rcp does not support", "Remove it.")
             if key not in (*_KEYS, *_UNSUPPORTED):
-                near = difflib.get_close_matches(str(key), _KEYS, 1)
-                remedy = f"Did you mean '{near[0]}'?" if near else "Remove it."
-                raise _fault(f"{path} has the unknown key {key}", remedy)
+                raise _fault(f"{path} has the unknown key {key}", rcp.suggest(str(key), _KEYS))
         return cls(path, values)
 
     def get(self, key: str, kind: type[T]) -> T | None:
@@ -129,9 +126,9 @@ class Config:
         self._refuse_unless(
             "deepspeed_hostfile", own.get("deepspeed_hostfile"), not own.get("deepspeed_hostfile")
         )
-        implied = {"engine.stage": own["zero_stage"]} if "zero_stage" in own else {}
+        implied = {"engine.zero_stage": own["zero_stage"]} if "zero_stage" in own else {}
         if file := own.get("deepspeed_config_file"):
-            implied["engine.config"] = os.path.abspath(str(file))
+            implied["engine.config_file"] = os.path.abspath(str(file))
         return implied
 
     def _choose(self, key: str, options: dict[str, Any], default: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import math
 from collections.abc import Callable
@@ -18,9 +17,10 @@ if TYPE_CHECKING:
 _PASSED_ON = (
     *("zero_optimization", "communication_data_type", "comms_logger", "flops_profiler"),
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"),
-    *("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
 )
-_COMPARED = ("optimizer", "gradient_clipping", "fp16", "bf16")
+# The recipe's optimizer is the one that runs.
+_FIXED = {"zero_allow_untested_optimizer": True, "zero_force_ds_cpu_optimizer": False}
+_COMPARED = ("optimizer", "gradient_clipping", "fp16", "bf16", *_FIXED)
 _REFUSED = {
     "train_batch_size": "the recipe's [data] table sets the batch",
     "train_micro_batch_size_per_gpu": "train.micro_batch_tokens sets the micro-batch",
@@ -61,7 +61,7 @@ class UserConfig:
                 f"{self.path}: zero_optimization.stage is {json.dumps(own)}",
                 'Choose 1, 2 or 3. Without sharding, use engine.use = "ddp".',
             )
-        self._require("zero_optimization.stage", own, "engine.stage", asked or own)
+        self._require("zero_optimization.stage", own, "engine.zero_stage", asked or own)
         return own
 
     def precision(self) -> str:
@@ -89,8 +89,7 @@ class UserConfig:
             "gradient_clipping": setup.max_grad_norm,
             # DeepSpeed insists on a batch size, which then serves only its own statistics.
             "train_micro_batch_size_per_gpu": 1,
-            "zero_allow_untested_optimizer": True,
-            "zero_force_ds_cpu_optimizer": False,
+            **_FIXED,
         }
 
     def check_optimizer(self, optimizer: Any) -> None:
@@ -116,9 +115,10 @@ class UserConfig:
                 remedy = "Remove it." if key.endswith(("ing", "er")) else 'Set it to "auto".'
                 raise _fault(f"{self.path} sets {key}, but {_REFUSED[key]}", remedy)
             if key not in (*_PASSED_ON, *_COMPARED):
-                near = difflib.get_close_matches(key, (*_PASSED_ON, *_COMPARED, *_REFUSED), 1)
-                remedy = f"Did you mean '{near[0]}'?" if near else "Remove it."
+                remedy = rcp.suggest(key, (*_PASSED_ON, *_COMPARED))
                 raise _fault(f"{self.path} sets {key}, which rcp does not take", remedy)
+        for key, ours in {**_FIXED, "communication_data_type": "fp32"}.items():
+            self._require(key, self.values.get(key, ours), "under rcp it", ours)
         for name in ("fp16", "bf16", "optimizer"):
             self._table(name)
         zero = self._table("zero_optimization")
@@ -162,4 +162,4 @@ def _without_auto(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _fault(cause: str, remedy: str) -> rcp.SettingError:
-    return rcp.SettingError("config", cause, remedy)
+    return rcp.SettingError("config_file", cause, remedy)

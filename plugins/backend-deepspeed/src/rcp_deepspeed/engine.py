@@ -21,31 +21,31 @@ _WHOLE_COPIES = {1: 2, 2: 1, 3: 0}
 class Zero(EngineSettings):
     """DeepSpeed's ZeRO, around the recipe's own optimizer, schedule and precision."""
 
-    stage: Literal[1, 2, 3] | None = None
+    zero_stage: Literal[1, 2, 3] | None = None
     """1 shards the optimizer's state, 2 the gradients too, and 3 the weights as well.
-    The default is the stage in `config`, or else 2."""
-    config: rcp.Location | None = None
+    The default is the stage in `config_file`, or else 2."""
+    config_file: rcp.Location | None = None
     """A DeepSpeed JSON file, for offloading and bucket sizes. It may not contradict the recipe."""
 
     @rcp.hookimpl
     def check_inputs(self) -> None:
         require_deepspeed()
-        UserConfig.read(self.config).stage(self.stage)
+        UserConfig.read(self.config_file).stage(self.zero_stage)
 
     @rcp.hookimpl
     def build_engine(self, precision: str, context: rcp.Context) -> rcp.Engine:
         from rcp_torch.engine.layout import Sharding
 
         try:
-            config = UserConfig.read(self.config)
+            config = UserConfig.read(self.config_file)
         except rcp.SettingError:
             config = UserConfig.read(None)  # Only training needs the file, and it reads it again.
 
         def build(setup: Setup) -> Layout:
             from rcp_deepspeed.zero import ZeroLayout
 
-            own = UserConfig.read(self.config)
-            return ZeroLayout(own.for_training(setup, self.stage, context.log), own, setup)
+            own = UserConfig.read(self.config_file)
+            return ZeroLayout(own.for_training(setup, self.zero_stage, context.log), own, setup)
 
-        sharding = Sharding(build, _WHOLE_COPIES[config.stage(self.stage)])
+        sharding = Sharding(build, _WHOLE_COPIES[config.stage(self.zero_stage)])
         return self.engine(config.precision() if precision == "auto" else precision, sharding)

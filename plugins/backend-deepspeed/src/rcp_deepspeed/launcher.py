@@ -23,8 +23,8 @@ class DeepSpeed:
 
     hostfile: rcp.Location | None = None
     """Lines such as `node01 slots=8`. The nodes share the run folder and this Python's path."""
-    port: int = 29500
-    """With a hostfile, the port on its first node at which the processes meet."""
+    port: int | None = None
+    """With a hostfile, the port on its first node at which the processes meet. Default: 29500."""
     ssh_port: int | None = None
     """The port of the nodes' ssh servers, if it is not the usual one."""
     node_rank: int | None = None
@@ -48,6 +48,10 @@ class DeepSpeed:
         hosts = self._hosts()
         if hosts:
             rcp.require_range(self, "node_rank", below=len(hosts))
+        elif self.port:
+            raise rcp.SettingError("port", "needs a hostfile", "Drop it: a free port is chosen.")
+        if self.ssh_port and not self._uses_ssh(hosts):
+            raise rcp.SettingError("ssh_port", "this launch does not use ssh", "Drop it.")
         if self._uses_ssh(hosts) and not shutil.which("pdsh"):
             raise rcp.SettingError(
                 "hostfile",
@@ -79,7 +83,7 @@ class DeepSpeed:
         job = replace(job, processes=slots)
         environment = job.environment(len(hosts))
         command += [f"--hostfile={self.hostfile}", "--no_ssh_check"]
-        command += [f"--master_addr={first}", f"--master_port={self.port}"]
+        command += [f"--master_addr={first}", f"--master_port={self.port or 29500}"]
         if not self._uses_ssh(hosts):
             command += ["--no_ssh", f"--node_rank={self.node_rank or 0}"]
             return job.run([*command, *_worker(job)], environment)
