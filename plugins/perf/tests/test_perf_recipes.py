@@ -91,17 +91,19 @@ def test_a_trace_shows_the_kernels_and_changes_nothing(train, tmp_path):
 
 @pytest.mark.slow
 def test_bench_counts_the_models_products(cli, tmp_path):
-    words = RECIPES["translation"], "--profile=demo", "--steps=2", "--warmup=1", "--json"
-    report = json.loads(cli("bench", *words, set={"engine.device": "cpu"}).out)
+    words = RECIPES["translation"], "--profile=demo", "--steps=2", "--warmup-steps=1", "--json"
+    # Neither the tracker nor the condition may reach the runs, where each would be an error.
+    unused = {"track.use": "absent", "train.stop_when": "valid.loss < 1"}
+    report = json.loads(cli("bench", *words, set={"engine.device": "cpu", **unused}).out)
     # Three products for each weight. A source is about as long as its target, and attention adds
     # a fifth or so.
     attention, ffn = 4 * 32 * 32, 2 * 32 * 48
     weights = (attention + ffn) + 2 * (2 * attention + ffn) + 500 * 32
     assert 1 < report["flops_per_token"] / (6 * weights) < 1.4
-    assert "cpp" in report["ops"].values()
+    assert "cpp" in report["kernels"].values()
     for name in ("plain", "kernels"):
-        assert report[name]["tokens_per_second"] > 0
-        assert 1e8 < report[name]["peak_bytes"] < 1e11
+        assert report["runs"][name]["tokens_per_second"] > 0
+        assert 1e8 < report["runs"][name]["peak_bytes"] < 1e11
     assert not list(tmp_path.iterdir())
 
 

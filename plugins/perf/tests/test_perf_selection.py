@@ -102,6 +102,21 @@ def test_without_a_build(context, log, monkeypatch, variable, value, message):
     assert message in raised.value.cause
 
 
+@pytest.mark.parametrize(("compiler", "lack"), [("absent-cc", "C compiler"), ("sh", "Python.h")])
+def test_no_triton_kernel_is_tried_if_none_can_be_built(context, log, monkeypatch, compiler, lack):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(tables, "table", tables.fused_table)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(verdicts, "_probe", None)
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: str(context.assets))
+    monkeypatch.setenv("CC", compiler)
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    assert Triton().offer_ops(Ops(), "cuda", "bf16", None, context) == Ops()
+    (line,) = log
+    assert lack in line
+
+
 def test_a_plugin_that_fails_to_load_does_not_stop_auto(context, log, monkeypatch):
     points = list(importlib.metadata.entry_points(group="rcp.kernels"))
     points.append(importlib.metadata.EntryPoint("broken", "absent_module:Kernels", "rcp.kernels"))

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import shutil
+import sysconfig
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -65,4 +69,24 @@ def toolchain(backend: str) -> str:
         raise RunError(f"Triton cannot be imported: {error}.", remedy) from error
     if not torch.cuda.is_available():
         raise RunError("No CUDA GPU is visible.", remedy)
+    _require_c_compiler()
     return f"{torch.cuda.get_device_name()} triton {triton.__version__}"
+
+
+def _require_c_compiler() -> None:
+    """Triton builds a Python extension to launch each kernel. This looks where it does."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        raise RunError(
+            f"Triton needs a C compiler, and there is no {' or '.join(compilers)}.",
+            "Install one (apt-get install gcc), or name it in $CC.",
+        )
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    folders = [sysconfig.get_path("include", scheme)]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += filter(None, os.environ.get(variable, "").split(os.pathsep))
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        raise RunError(
+            f"Triton needs Python's headers, and there is no Python.h in {folders[0]}.",
+            "Install them (apt-get install python3-dev).",
+        )

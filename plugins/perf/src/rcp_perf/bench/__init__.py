@@ -15,6 +15,10 @@ import click
 import rcp
 
 _COUNTED_STEPS = 2
+_ONLY_TRAINING = (
+    *("train.log_every=1", "train.eval_every=0", "train.save_every=0", "train.stop_when=[]"),
+    "track.use=none",
+)
 
 
 @click.command()
@@ -24,14 +28,16 @@ _COUNTED_STEPS = 2
     "--set", "overrides", metavar="KEY=VALUE", multiple=True, help="Change a setting; repeatable."
 )
 @click.option("--steps", type=click.IntRange(1), default=20, help="Timed updates. Default: 20.")
-@click.option("--warmup", type=click.IntRange(1), default=3, help="Updates first. Default: 3.")
+@click.option(
+    "--warmup-steps", type=click.IntRange(1), default=3, help="Updates first. Default: 3."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def bench(
     recipe: str,
     profile: str | None,
     overrides: tuple[str, ...],
     steps: int,
-    warmup: int,
+    warmup_steps: int,
     as_json: bool,
 ) -> None:
     """Measure RECIPE's training on one device, with and without the kernels.
@@ -45,7 +51,7 @@ def bench(
     # This run also prepares the data, which must not count towards the others' memory.
     counted = _run("Counting operations", "count", plain, _COUNTED_STEPS)
     runs = [
-        _run(f"Timing {what}", "time", words, warmup + steps)
+        _run(f"Timing {what}", "time", words, warmup_steps + steps)
         for what, words in (("the plain ops", plain), ("the kernels", arguments))
     ]
     token_flops = counted.figures["flops"] / max(1, counted.rows[-1]["tokens"])
@@ -58,12 +64,13 @@ def bench(
         "steps": steps,
         "flops_per_token": token_flops,
         "peak_flops_per_second": peak,
-        "ops": result["choices"]["kernels"],
+        "kernels": result["choices"]["kernels"],
+        "runs": {},
     }
     for name, run in zip(("plain", "kernels"), runs, strict=True):
-        first, last = run.rows[warmup - 1], run.rows[-1]
+        first, last = run.rows[warmup_steps - 1], run.rows[-1]
         speed = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
-        report[name] = {
+        report["runs"][name] = {
             "tokens_per_second": speed,
             "peak_bytes": run.figures["peak_bytes"],
             "share_of_peak": speed * token_flops / peak,
@@ -84,7 +91,7 @@ def _run(title: str, mode: str, arguments: list[str], steps: int) -> _Run:
         out, figures = Path(scratch, "run"), Path(scratch, "figures.json")
         command = [sys.executable, "-P", "-m", "rcp_perf.bench.worker", mode, str(figures), "run"]
         command += [*arguments, f"--out={out}", "--launcher=auto", "-n1", f"--stop-after={steps}"]
-        command += [f"--set=train.{key}" for key in ("log_every=1", "eval_every=0", "save_every=0")]
+        command += [f"--set={setting}" for setting in _ONLY_TRAINING]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE)
         if done.returncode:
             click.echo(done.stderr, err=True, nl=False)
@@ -105,10 +112,10 @@ def _table(report: dict[str, Any]) -> str:
         f" matrix-multiply peak {report['peak_flops_per_second'] / 1e9:,.0f} GFLOP/s",
         f"{'':<10}{'tokens/s':>12}{'speed-up':>10}{'peak memory':>14}{'share of peak':>15}",
     ]
-    for name in ("plain", "kernels"):
-        speed, size, share = report[name].values()
-        gain = speed / report["plain"]["tokens_per_second"]
+    for name, run in report["runs"].items():
+        speed, size, share = run.values()
+        gain = speed / report["runs"]["plain"]["tokens_per_second"]
         lines.append(f"{name:<10}{speed:>12,.0f}{gain:>10.2f}{size / 1e6:>11,.0f} MB{share:>15.0%}")
-    if set(report["ops"].values()) == {"plain"}:
+    if set(report["kernels"].values()) == {"plain"}:
         lines.append("No kernel ran, so both rows time the plain ops. `rcp run` logs the reason.")
     return "\n".join(lines)

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from rcp_perf.ops.inputs import PLAIN
-from rcp_torch.device import to_device
+from rcp_torch.device import DTYPES, to_device
 from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # As a share of the largest element: several roundings, and far less than a wrong term gives.
 _TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 4e-3}
 # Several tiles each way, and a whole number of none.
@@ -38,7 +37,7 @@ class Trial:
         getattr(self, f"_{op}")()
 
     def _narrow(self, *shape: int) -> Tensor:
-        return self._wide(*shape).to(_DTYPES[self.precision])
+        return self._wide(*shape).to(DTYPES[self.precision])
 
     def _wide(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device)
@@ -50,7 +49,7 @@ class Trial:
 
     def _call(self, kernel: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         torch.manual_seed(1)
-        kind, dtype = inputs[0].device.type, _DTYPES[self.precision]
+        kind, dtype = inputs[0].device.type, DTYPES[self.precision]
         with torch.autocast(kind, dtype, enabled=self.precision != "fp32"):
             return kernel(*inputs)
 

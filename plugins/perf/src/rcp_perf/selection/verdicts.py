@@ -17,7 +17,7 @@ from filelock import FileLock
 
 import rcp_perf
 import rcp_torch.ops
-from rcp import cache_folder
+from rcp import RunError, cache_folder, write_whole
 from rcp_perf.tables import toolchain
 
 MARK = "verdict: "
@@ -32,7 +32,7 @@ def faults(
     known = _read(record)
     if all(op in known for op in ops):
         return {op: known[op] for op in ops if known[op]}
-    # Errors are not remembered, since their cause may pass: a full GPU, or a missing header.
+    # Errors are not remembered, since their cause may pass: a full GPU, for one.
     errors: dict[str, str] = {}
     with contextlib.ExitStack() as stack:
         # Without a cache to write to, the trials are run every time.
@@ -48,10 +48,8 @@ def faults(
             waiting = [op for op in waiting if op not in answers]
             if waiting:
                 errors[waiting.pop(0)] = error
-        with contextlib.suppress(OSError):
-            aside = record.with_suffix(".new")
-            aside.write_text(json.dumps(known, indent=1))
-            aside.replace(record)
+        with contextlib.suppress(OSError, RunError):
+            write_whole(record, json.dumps(known, indent=1))
     return {op: fault for op in ops if (fault := errors.get(op) or known[op])}
 
 
