@@ -22,7 +22,7 @@ def test_seeds_are_pooled_and_only_the_differing_keys_are_shown(cli):
         losses = [result(run["folder"])["metrics"]["valid"]["loss"] for run in group["runs"]]
         assert len(set(losses)) == 2
         spread = {"mean": statistics.mean(losses), "std": statistics.stdev(losses)}
-        assert group["scores"]["valid.loss"] == pytest.approx(spread)
+        assert group["metrics"]["valid.loss"] == pytest.approx(spread)
         means.append(spread["mean"])
     assert [group["best"] for group in report["groups"]] == [m == min(means) for m in means]
     assert report["warnings"] == []
@@ -34,8 +34,16 @@ def test_seeds_are_pooled_and_only_the_differing_keys_are_shown(cli):
 def test_the_best_follows_the_recipes_rule(cli):
     grid("runs", {**JUDGED, "train.best": "max valid.quality"})
     groups = compared(cli, "runs")["groups"]
-    highest = max(groups, key=lambda group: group["scores"]["valid.quality"]["mean"])
+    highest = max(groups, key=lambda group: group["metrics"]["valid.quality"]["mean"])
     assert [group for group in groups if group["best"]] == [highest]
+
+
+def test_seeds_that_each_start_from_their_own_trial_are_pooled(cli):
+    for seed in (1, 2):
+        toy(origin := f"first/lr=0.02,seed={seed}", {"seed": seed})
+        toy(f"second/seed={seed}", {"seed": seed, "train.init_from": origin})
+    (group,) = compared(cli, "second")["groups"]
+    assert len(group["runs"]) == 2
 
 
 def test_how_a_run_is_carried_out_does_not_split_its_seeds(cli):
@@ -79,7 +87,7 @@ def test_a_diverged_seed_is_not_dropped_from_the_mean(cli):
     loss = result(file.parent)["metrics"]["valid"]["loss"]
     file.write_text(file.read_text().replace(repr(loss), "null"))
     diverged = compared(cli, "runs")["groups"][1]
-    assert diverged["scores"]["valid.loss"] == {"mean": None, "std": None}
+    assert diverged["metrics"]["valid.loss"] == {"mean": None, "std": None}
     assert not diverged["best"]
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 from workbench_runs import GATED, TOY, toy
 
-import rcp
 from harness import assert_same_run, result, wait_until
-from rcp_workbench.sweep.slurm import sbatch_options
+from rcp_workbench.sweep import record
 from slurm_cluster import slurm_cluster
 
 CHAIN = f"""recipe = {json.dumps(str(TOY))}
@@ -20,9 +19,16 @@ start_from = {{ case = "first", optimizer.lr = 0.05 }}
 """
 
 
-def test_the_launchers_settings_become_one_task_that_holds_all_the_processes():
+def test_the_launchers_settings_become_one_task_that_holds_all_the_processes(cli, monkeypatch):
+    calls = []
+
+    def call(*command):
+        calls.append(command)
+        return subprocess.CompletedProcess(command, 0, "7\n", "")
+
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("rcp_workbench.sweep.slurm._call", call)
     launch = {
-        "use": "slurm",
         "partition": "gpu",
         "gpus": 4,
         "gpu_type": "a100",
@@ -31,31 +37,44 @@ def test_the_launchers_settings_become_one_task_that_holds_all_the_processes():
         "requeue": False,
         "directives": ["-C ib", '--comment="a b"', "--hold"],
     }
-    table = rcp.read_recipe(TOY, set={"launch": launch}).settings["launch"]
-    assert set(sbatch_options(table, 4)) == {
-        *("--nodes=1", "--ntasks=1", "--partition=gpu", "--gres=gpu:a100:4", "--cpus-per-task=32"),
-        *("--time=90", "--signal=B:USR1@300", "--open-mode=append", "--no-requeue"),
-        *("-C", "ib", "--comment=a b", "--hold"),
+    command = ["sweep", TOY, "--seeds=1,2", "--launcher=slurm", "--out=out", "--accept-changes"]
+    settings = {f"launch.{key}": value for key, value in launch.items()}
+    assert "-n 5 needs as many GPUs" in cli(*command, "-n5", set=settings, status=2).err
+    assert not Path("out").exists()
+    cli(*command, set=settings)
+    assert set(calls[0]) >= {
+        *("--nodes=1", "--ntasks-per-node=1", "--partition=gpu", "--gres=gpu:a100:4"),
+        *("--cpus-per-task=32", "--time=1:30:00", "--signal=B:USR1@300", "--no-requeue"),
+        *("-Cib", "--comment=a b", "--hold", "--array=0-1"),
     }
+    script = Path(calls[0][-1]).read_text()
+    assert "-n4 --accept-changes" in script
+    assert "unset ${!SLURM_PTY_@} ${!SLURM_STEP_@}" in script
+    assert json.loads(Path("out/sweep.json").read_text()) == {"rcp_format": 1, "jobs": ["7"]}
+
+
+def test_the_papers_size_is_not_submitted_without_gpus(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    err = cli("sweep", "wmt_big", "--seeds=1,2", "--launcher=slurm", status=2).err
+    assert "the job asks for no GPU" in err
 
 
 @pytest.mark.slow
 def test_an_array_requeues_waits_for_origins_and_holds_only_unfinished_trials(cli, monkeypatch):
     Path("chain.toml").write_text(CHAIN)
     out = Path("my sweep")
+    record.write(out)
     toy(out / "first/lr=0.002,seed=1", {**GATED, "optimizer.lr": 0.002})
     Path("gate-shut").touch()
-    command = ["sweep", "chain.toml", "--out", out, "--slurm"]
+    command = ["sweep", "chain.toml", "--out", out, "--launcher=slurm"]
     with slurm_cluster() as environment:
         monkeypatch.setenv("SLURM_CONF", environment["SLURM_CONF"])
         assert "sbatch refused" in cli(*command, set={"launch.partition": "absent"}, status=2).err
         sweep = cli.start(*command, set={"launch.wait": True, "launch.setup": ["touch was-set-up"]})
         try:
-            wait_until(
-                lambda: Path("gate-reached").exists() and (out / "slurm/jobs").exists(), sweep
-            )
+            wait_until(lambda: Path("gate-reached").exists() and record.read(out)["jobs"], sweep)
             assert "still queued or running" in cli(*command, status=2).err
-            first = (out / "slurm/jobs").read_text().split()[0]
+            first = record.read(out)["jobs"][0]
             # What SLURM sends near the time limit.
             subprocess.run(["scancel", "--batch", "--signal=USR1", f"{first}_0"], check=True)
             stdout, stderr = sweep.communicate(timeout=600)

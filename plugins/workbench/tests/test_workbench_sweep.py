@@ -8,6 +8,7 @@ import pytest
 from workbench_runs import GATED, PARTS, TOY, compared, grid, toy
 
 from harness import assert_same_run, result, wait_until, words
+from rcp_workbench.sweep import record
 from rcp_workbench.sweep.file import read_sweep
 from rcp_workbench.sweep.local import slot_environments
 from rcp_workbench.sweep.trials import expand
@@ -52,6 +53,7 @@ def test_a_file_and_flags_give_the_same_trials_and_a_dry_run_writes_nothing(cli)
 
 def test_widening_a_grid_keeps_the_finished_trials(cli):
     grid("out")
+    record.write(Path("out"))
     found = states(cli, write(GRID), "--out=out", "--grid=optimizer.lr=0.002,0.01", "--seeds=2,3")
     assert found == {
         "lr=0.002,seed=2": "finished",
@@ -66,6 +68,7 @@ def test_widening_a_grid_keeps_the_finished_trials(cli):
 
 def test_a_finished_sweep_starts_nothing_and_a_changed_one_is_not_taken_for_finished(cli):
     grid("out")
+    record.write(Path("out"))
     outcome = cli("sweep", write(GRID), "--out=out")
     assert "4 trials, 4 finished" in outcome.err
     assert "valid.loss" in outcome.out
@@ -76,7 +79,51 @@ def test_a_finished_sweep_starts_nothing_and_a_changed_one_is_not_taken_for_fini
     assert set(states(cli, "grid.toml", "--out=out").values()) == {"finished"}
 
 
+def test_a_trial_is_finished_whenever_rcp_run_would_say_so(cli):
+    grid("out")
+    record.write(Path("out"))
+    found = states(cli, write(GRID), "--out=out", "--set=train.keep_checkpoints=7")
+    assert set(found.values()) == {"finished"}
+
+
+def test_changes_are_accepted_only_on_request(cli, launches):
+    record.write(Path("out"))
+    toy("out/seed=1", stop_after=2)
+    changed = {"launch.use": f"{PARTS}:NoTraining", "optimizer.lr": 0.3}
+    cli("sweep", TOY, "--seeds=1", "--out=out", set=changed, status=2)
+    Path("click.py").write_text("raise ImportError('the working folder is on the path')")
+    cli("sweep", TOY, "--seeds=1", "--out=out", "--accept-changes", set=changed)
+    assert launches() == ["seed=1"]
+
+
+def test_equivalent_commands_name_the_same_folders(cli):
+    axes = ["--grid=optimizer.lr=0.1", "--grid=model.hidden_size=9"]
+    assert states(cli, TOY, *axes) == states(cli, TOY, *axes[::-1])
+    mixed = states(cli, TOY, "--grid=train.max_steps=2e1,1k")
+    assert list(mixed) == ["max_steps=20,seed=1", "max_steps=1k,seed=1"]
+    text = HEAD + "schema = 1\ngrid.description = ['./a']"
+    assert states(cli, write(text, "here/a.toml")) == states(cli, write(text, "there/a.toml"))
+    usual = cli("sweep", "lr_curves", "--dry-run").err
+    assert usual == cli("sweep", "lr_curves", "--dry-run", "--profile=paper").err
+
+
+@pytest.mark.parametrize("other", ["--grid=seed=2", "--seeds=2"])
+def test_a_key_is_varied_only_once(cli, other):
+    assert "has seed twice" in cli("sweep", TOY, "--grid=seed=1", other, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [("notes.txt", "", "nor a sweep's folder"), ("sweep.json", '{"rcp_format": 2}', "newer")],
+)
+def test_a_folder_that_is_not_ours_is_left_alone(cli, name, text, message):
+    write(text, f"out/{name}")
+    assert message in cli("sweep", write(GRID), "--out=out", status=2).err
+    assert os.listdir("out") == [name]
+
+
 def test_a_failed_trial_spares_the_others_and_is_tried_again(cli, launches):
+    record.write(Path("out"))
     toy("out/lr=0.002,seed=1", {"optimizer.lr": 0.002})
     failing = {"launch.use": f"{PARTS}:NoTraining", "launch.status": 3}
     outcome = cli("sweep", write(GRID), "--out=out", "-j2", set=failing, status=1)
@@ -88,6 +135,7 @@ def test_a_failed_trial_spares_the_others_and_is_tried_again(cli, launches):
 
 
 def test_a_trial_never_starts_from_unfinished_weights(cli, launches):
+    record.write(Path("out"))
     toy("out/first/lr=0.05,seed=1", {"optimizer.lr": 0.05}, stop_after=2)
     idle = {"launch.use": f"{PARTS}:NoTraining"}
     outcome = cli("sweep", write(CHAIN), "--out=out", "--only=second", "-j2", set=idle)
@@ -102,7 +150,7 @@ def test_awkward_values_get_distinct_plain_folders_and_reach_the_recipe_intact(c
     trials = trials_of(write(HEAD + axes, "sub/grid.toml"))
     assert len(trials) == 10
     assert all(Path(name).name == name and len(name) < 100 and " " not in name for name in trials)
-    frozen = [tomllib.loads(Path(t.command(None)[4]).read_text("utf-8")) for t in trials.values()]
+    frozen = [tomllib.loads(Path(t.command([])[5]).read_text("utf-8")) for t in trials.values()]
     assert [recipe["optimizer"]["lr"] for recipe in frozen[:2]] == [0.1, 0.2]
     anchored = [str(Path.cwd() / "a/b"), str(Path.cwd() / "c/b")]
     assert [recipe["description"] for recipe in frozen[::2]] == anchored + texts[2:]
@@ -131,6 +179,7 @@ def test_a_file_saved_on_windows_reads_the_same(cli, encoding):
         (CHAIN.replace("lr = 0.05 }", "lr = 0.5 }"), "matches 0 trials"),
         (HEAD + f"seeds = {list(range(101))}\ngrid.data.longest = {list(range(100))}", "over"),
         (HEAD, "nothing to vary"),
+        (HEAD + "schema = 2\nseeds = [1]\nnovelty = 1", "Upgrade rcp"),
         ("seeds = [1]", "recipe is missing"),
         ("recipe = 'wmt_bug'\nseeds = [1]", "Did you mean 'wmt_big'?"),
         ("seeds = [1", "Correct the TOML"),
@@ -169,7 +218,7 @@ def test_the_glue_grid_is_extreme_berts(cli):
     assert sizes == dict.fromkeys(["mnli", "qqp", "qnli"], 4) | dict.fromkeys(
         ["sst2", "cola", "wnli", "rte", "mrpc", "stsb"], 24
     )
-    tuned = trials["mnli/max_epochs=3,batch_size=32,lr=5e-05,seed=42"].folder.absolute()
+    tuned = trials["mnli/batch_size=32,lr=5e-05,max_epochs=3,seed=42"].folder.absolute()
     followers = {
         t.case for t in trials.values() if t.recipe.settings["model"]["pretrained"] == str(tuned)
     }

@@ -3,11 +3,13 @@ import shutil
 import struct
 import sys
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from workbench_runs import PARTS, TOY, toy
 
 from harness import assert_same_run, losses, result, rows
+from rcp_workbench.trackers import WeightsAndBiases
 
 LISTENER = {"track.use": f"{PARTS}:Tracker"}
 EIGHT = {"train.max_steps": 8, "train.eval_every": 4}
@@ -73,6 +75,19 @@ def test_tensorboard_shows_each_step_once_after_resuming(cli):
     assert [event.step for event in board.Scalars("valid/loss")] == [4, 8]
     assert all(event.value > 0 for event in board.Scalars("train/tokens_per_second"))
     assert "warning" not in Path("run/run.log").read_text()
+
+
+def test_wandb_tells_cases_apart_and_starts_afresh_in_another_project(cli, monkeypatch):
+    folder = toy("cosine/seed=1").folder
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+
+    def send(**settings):
+        wandb.reset_mock()
+        WeightsAndBiases(**settings).track(folder, {}, 4, iter(rows(folder)))
+        return wandb.init.return_value.log.call_count
+
+    assert [send(), send(), send(project="b"), send(project="b", entity="c")] == [4, 0, 4, 4]
+    assert wandb.init.call_args.kwargs["name"] == "cosine/seed=1"
 
 
 @pytest.fixture

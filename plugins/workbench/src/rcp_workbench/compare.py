@@ -89,7 +89,7 @@ def _as_data(comparison: Comparison, metrics: Sequence[str]) -> dict[str, Any]:
                 {"folder": str(run.folder), "seed": run.seed, "status": run.status}
                 for run in group.runs
             ],
-            "scores": {
+            "metrics": {
                 metric: {"mean": s.mean if math.isfinite(s.mean) else None, "std": s.deviation}
                 for metric, s in group.scores.items()
                 if metric in (metrics or comparison.metrics)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rcp_workbench.runs import Run
+from rcp_workbench.runs import SEED_SUFFIX, Run
 from rcp_workbench.settings import differing, shown
 
 _NAMED_AT_MOST = 3
@@ -44,7 +43,7 @@ class Group:
         self.runs = runs
         self.settings = _without_seed(runs[0])
         self.finished = [run for run in runs if run.status == "finished"]
-        unseeded = list(dict.fromkeys(re.sub(r"(^|[,/])seed=\d+$", "", name) for name in names))
+        unseeded = list(dict.fromkeys(SEED_SUFFIX.sub("", name) for name in names))
         stem = os.path.commonprefix(unseeded)  # noqa: RUF071
         self.label = (f"{stem}*" if stem and unseeded[1:] else ", ".join(unseeded)) or str(
             runs[0].recipe.get("name")
@@ -153,7 +152,12 @@ def _partition(runs: Sequence[Run], key: Callable[[Run], Any]) -> dict[Any, list
 
 
 def _without_seed(run: Run) -> dict[str, Any]:
-    return {key: value for key, value in run.settings.items() if key != "seed"}
+    """Under a sweep's `start_from`, the seed is also in the path of the trial started from."""
+    return {
+        key: SEED_SUFFIX.sub("", value) if isinstance(value, str) else value
+        for key, value in run.settings.items()
+        if key != "seed"
+    }
 
 
 def _loss_settings(run: Run) -> str:

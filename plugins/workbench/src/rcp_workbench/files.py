@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import os
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +29,3 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise rcp.InputError(f"{path}:{line}: not valid UTF-8", "Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise rcp.InputError(f"{path}: {error}", "Correct the TOML there.") from None
-
-
-def write_text(path: Path, text: str) -> None:
-    """Readers see the old content or the new, never a part."""
-    aside = path.parent / f".{path.name}.{os.getpid()}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            aside.write_text(text, encoding="utf-8", errors="replace")
-            aside.replace(path)
-        finally:
-            aside.unlink(missing_ok=True)
-    except OSError as error:
-        raise rcp.RunError(
-            f"cannot write {path}: {error.strerror}", "Free some space, or choose another place."
-        ) from None

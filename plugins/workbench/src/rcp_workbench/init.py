@@ -15,7 +15,6 @@ import rcp
 from rcp_workbench import terminal
 from rcp_workbench.catalogue import bundled_recipes
 from rcp_workbench.editing import schema_text
-from rcp_workbench.files import write_text
 from rcp_workbench.settings import toml_key, toml_value
 
 _SCHEMA_FILE = "rcp.schema.json"
@@ -46,8 +45,8 @@ def init(recipe: str, file: Path | None, profile: str | None) -> None:
         extends = Path(os.path.relpath(parent.file.resolve(), file.resolve().parent)).as_posix()
     profile = parent.settings["profile"]
     command = f"{shlex.quote(str(file))} --profile {shlex.quote(profile)}"
-    write_text(file, "\n".join(_lines(parent, extends)) + "\n")
-    write_text(file.with_name(_SCHEMA_FILE), schema_text())
+    rcp.write_whole(file, "\n".join(_lines(parent, extends)) + "\n")
+    rcp.write_whole(file.with_name(_SCHEMA_FILE), schema_text())
     terminal.say(f"Wrote {file}, and {_SCHEMA_FILE} for your editor. Change what you need, then:")
     terminal.say(f"  rcp check {command}\n  rcp run {command}")
 

@@ -15,6 +15,8 @@ import rcp
 from rcp_workbench.files import read_toml
 from rcp_workbench.settings import dotted, experiment
 
+SEED_SUFFIX = re.compile(r"(^|[,/])seed=\d+$")
+"""How the folder of a sweep's trial ends."""
 _DEEPEST = 4
 _NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
@@ -23,7 +25,7 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.recipe = read_toml(folder / "recipe.toml")
-        self.result = _read_json(folder / "result.json")
+        self.result = read_json(folder / "result.json")
         self.settings = experiment(self.recipe, folder)
         self.seed = self.settings.get("seed")
 
@@ -49,7 +51,7 @@ class Run:
     @property
     def changes(self) -> list[dict[str, Any]]:
         """What was changed when resuming, and after which step."""
-        return list(_read_json(self.folder / "run.json").get("changes", []))
+        return list(read_json(self.folder / "run.json").get("changes", []))
 
     def fingerprint(self, split: str) -> str | None:
         return self.result.get("data", {}).get(split, {}).get("fingerprint")
@@ -115,7 +117,7 @@ def _read(file: Path) -> bytes:
         raise rcp.InputError(f"cannot read {file}: {error.strerror}", "Mend that.") from None
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(_read(file) or b"{}")
     except ValueError as error:

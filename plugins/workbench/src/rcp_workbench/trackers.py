@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import rcp
-from rcp_workbench.files import write_text
-from rcp_workbench.runs import Run
+from rcp_workbench.runs import SEED_SUFFIX, Run
 
 Row = Mapping[str, Any]
 
@@ -66,10 +65,11 @@ class WeightsAndBiases:
     ) -> None:
         import wandb
 
-        sent = _Sent(folder / "wandb", step)
+        sent = _Sent(folder / "wandb", step, {"project": self.project, "entity": self.entity})
+        is_trial = SEED_SUFFIX.search(folder.name)
         run = wandb.init(
             id=sent.run_id,
-            name=folder.name,
+            name=f"{folder.parent.name}/{folder.name}" if is_trial else folder.name,
             dir=folder,
             config=dict(settings),
             project=self.project,
@@ -99,10 +99,12 @@ class WeightsAndBiases:
 class _Sent:
     """What a tracker has already, so that a resumed run gives it each row once."""
 
-    def __init__(self, folder: Path, resumed_after: int) -> None:
-        self._file = folder / "rcp.json"
+    def __init__(self, folder: Path, resumed_after: int, destination: Row | None = None) -> None:
+        self._file, self._destination = folder / "rcp.json", destination
         is_kept = resumed_after > 0 and self._file.exists()
         kept = json.loads(self._file.read_bytes()) if is_kept else {}
+        if kept.get("destination") != destination:
+            kept = {}
         self.run_id: str = kept.get("run_id") or secrets.token_hex(6)
         self.steps: dict[str, int] = kept.get("steps", {})
         """The last step sent of each split."""
@@ -132,7 +134,7 @@ class _Sent:
 
     def _save(self) -> None:
         kept = {"run_id": self.run_id, "steps": self.steps, "count": self.count}
-        write_text(self._file, json.dumps(kept))
+        rcp.write_whole(self._file, json.dumps({**kept, "destination": self._destination}))
 
 
 def _require(library: str) -> None:

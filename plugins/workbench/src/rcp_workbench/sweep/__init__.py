@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import shlex
 import sys
 from collections import Counter
@@ -17,11 +19,14 @@ import rcp
 from rcp_workbench import terminal
 from rcp_workbench.compare import print_comparison
 from rcp_workbench.comparison import Comparison
-from rcp_workbench.runs import Run, is_run
-from rcp_workbench.sweep.file import Sweep, read_sweep, suggest
+from rcp_workbench.runs import Run
+from rcp_workbench.sweep import record
+from rcp_workbench.sweep.file import Sweep, read_sweep
 from rcp_workbench.sweep.local import run_here
-from rcp_workbench.sweep.slurm import active_jobs, fits_an_array, submit, wait_for
+from rcp_workbench.sweep.slurm import active_jobs, fits_an_array, sbatch_options, submit, wait_for
 from rcp_workbench.sweep.trials import Trial, expand
+
+_OUTER_COMMA = re.compile(r",(?![^\[{]*[\]}])")
 
 
 @click.command()
@@ -42,10 +47,11 @@ from rcp_workbench.sweep.trials import Trial, expand
     "--jobs",
     type=click.IntRange(1),
     metavar="N",
-    help="Trials at once, sharing the GPUs and cores. Default: 1, or no limit with --slurm.",
+    help="Trials at once, sharing the GPUs and cores. Default: 1, or no limit on SLURM.",
 )
 @click.option("-n", "--processes", type=click.IntRange(1), metavar="N", help="For each trial.")
-@click.option("--slurm", is_flag=True, help="Submit a job array: --set launch.use=slurm.")
+@click.option("--launcher", metavar="NAME", help="For each trial; slurm submits a job array.")
+@click.option("--accept-changes", is_flag=True, help="Go on with trials whose settings changed.")
 @click.option("--dry-run", is_flag=True, help="List the trials and their states, and run nothing.")
 def sweep(
     source: str,
@@ -57,7 +63,8 @@ def sweep(
     out: Path | None,
     jobs: int | None,
     processes: int | None,
-    slurm: bool,
+    launcher: str | None,
+    accept_changes: bool,
     dry_run: bool,
 ) -> None:
     """Run a grid of settings over seeds, here or on SLURM.
@@ -67,18 +74,17 @@ def sweep(
     """
     plan = read_sweep(source)
     plan = replace(plan, profile=profile or plan.profile)
-    axes = dict(_axis(text) for text in [*grid, *([] if seeds is None else [f"seed={seeds}"])])
+    axes = _axes([*grid, *([] if seeds is None else [f"seed={seeds}"])])
     if not axes and not any(case.name or case.grid for case in plan.cases):
         raise rcp.InputError(f"{source} has nothing to vary", "Add --grid KEY=A,B or --seeds 1,2.")
-    out = out or Path("runs", "-".join(filter(None, [plan.name, plan.profile, "sweep"])))
-    if is_run(out) or out.is_file():
-        raise rcp.InputError(f"{out} is a file or a single run", "Choose another --out.")
-    settings = dict(map(_assignment, [*fixed, *["launch.use=slurm"] * slurm]))
+    settings = dict(map(_assignment, [*fixed, *[f"launch.use={launcher}"] * bool(launcher)]))
     # A fixed key of the grid is an axis with one value, so that its trials keep their names.
     for key in settings.keys() & {*axes, *(key for case in plan.cases for key in case.grid)}:
-        values = _axis(f"{key}={settings[key]}")[1]
+        values = _values(settings[key])
         settings[key] = values[0] if len(values) == 1 else settings[key]
     trials = _selected(expand(plan, out, settings, axes), only, plan)
+    out = trials[0].out
+    is_marked = bool(record.read(out))
     left = [trial for trial in trials if trial.state != "finished"]
     if dry_run:
         terminal.show(terminal.table([["state", "trial"], *([t.state, t.name] for t in trials)]))
@@ -90,16 +96,19 @@ def sweep(
         return
     status = 0
     if left:
-        _check_place(plan, left[0])
+        _check_place(plan, left, processes)
+        if not is_marked:
+            record.write(out)
+        flags = ["--accept-changes"] * accept_changes
         if all(map(fits_an_array, left)):
-            submit(left, jobs, processes)
+            submit(left, jobs, processes, flags)
             if not left[0].launch["wait"]:
                 terminal.say("The same command will submit what is left, or show the scores.")
                 return
             wait_for(out)
             status = int(any(trial.state != "finished" for trial in left))
         else:
-            status = run_here(left, jobs or 1, processes)
+            status = run_here(left, jobs or 1, [*[f"-n{processes}"] * bool(processes), *flags])
     _conclude(trials, out, show_scores=status < 128)
     sys.exit(status)
 
@@ -111,12 +120,22 @@ def _assignment(text: str) -> tuple[str, Any]:
     return key.strip(), value
 
 
-def _axis(text: str) -> tuple[str, list[Any]]:
-    key, values = _assignment(text)
+def _axes(texts: Sequence[str]) -> dict[str, list[Any]]:
+    axes: dict[str, list[Any]] = {}
+    for key, values in map(_assignment, texts):
+        if key in axes:
+            raise rcp.InputError(f"the grid has {key} twice", "List all of its values at once.")
+        axes[key] = _values(values)
+    return axes
+
+
+def _values(text: str) -> list[Any]:
+    """Each item is TOML, or else bare text."""
     try:
-        return key, tomli.loads(f"values = [{values}]")["values"]
+        return list(tomli.loads(f"values = [{text}]")["values"])
     except (ValueError, RecursionError):
-        return key, [value.strip() for value in values.split(",")]
+        items = _OUTER_COMMA.split(text)
+        return [value for item in items for value in _values(item)] if items[1:] else [text.strip()]
 
 
 def _selected(trials: list[Trial], only: Sequence[str], plan: Sweep) -> list[Trial]:
@@ -124,7 +143,7 @@ def _selected(trials: list[Trial], only: Sequence[str], plan: Sweep) -> list[Tri
     names = [case.name for case in plan.cases if case.name]
     for name in only:
         if name not in names:
-            raise rcp.InputError(f"{plan.source} has no case '{name}'", suggest(name, names))
+            raise rcp.InputError(f"{plan.source} has no case '{name}'", rcp.suggest(name, names))
     kept: set[Trial | None] = set()
     for trial in reversed(trials):
         if not only or trial.case in only or trial in kept:
@@ -132,14 +151,21 @@ def _selected(trials: list[Trial], only: Sequence[str], plan: Sweep) -> list[Tri
     return [trial for trial in trials if trial in kept]
 
 
-def _check_place(plan: Sweep, trial: Trial) -> None:
-    recipe, is_elsewhere = trial.recipe, trial.launch["use"] == "slurm"
-    if not (plan.profile or is_elsewhere or len(recipe.profiles) == 1 or rcp.visible_gpus()):
-        raise rcp.InputError(
-            "there is no GPU, and a sweep does not choose a smaller size by itself",
-            f"Choose one with --profile: {', '.join(recipe.profiles)}.",
-        )
-    if active := active_jobs(trial.out):
+def _check_place(plan: Sweep, trials: Sequence[Trial], processes: int | None) -> None:
+    has_gpu = functools.cache(rcp.visible_gpus)
+    for trial in trials:
+        sizes = trial.recipe.profiles
+        place = getattr(trial.recipe.components["launch"], "placement", rcp.Placement)()
+        if not plan.profile and sizes[1:] and (place.gpus if place.queued else has_gpu()) == 0:
+            lack = "the job asks for no GPU" if place.queued else "there is no GPU"
+            raise rcp.InputError(
+                f"{lack}, and a sweep does not choose a smaller size by itself",
+                f"{'Ask for GPUs in [launch], or choose' if place.queued else 'Choose'} a size"
+                f" with --profile: {', '.join(sizes)}.",
+            )
+        if trial.launch["use"] == "slurm":
+            sbatch_options(trial, processes)  # Refuses a wrong -n before any array is submitted.
+    if active := active_jobs(trials[0].out):
         raise rcp.InputError(
             f"this sweep is still queued or running, as job {', '.join(active)}",
             f"Wait for it, or stop it with `scancel {' '.join(active)}`.",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from rcp_workbench.catalogue import bundled_recipes, bundled_sweeps
 from rcp_workbench.files import read_toml
 from rcp_workbench.settings import dotted
 
+_SCHEMA = 1
 _SHARED_KEYS: dict[str, type] = {"recipe": str, "set": dict, "grid": dict}
 _SWEEP_KEYS = {**_SHARED_KEYS, "description": str, "profile": str, "seeds": list, "cases": dict}
 _CASE_KEYS = {**_SHARED_KEYS, "start_from": dict}
@@ -29,8 +29,11 @@ class Case:
     recipe: str
     set: Mapping[str, Any] = field(default_factory=dict)
     grid: Mapping[str, list[Any]] = field(default_factory=dict)
+    """As written, so that moving the file renames no trial."""
     start_from: Mapping[str, Any] = field(default_factory=dict)
     """`case`, a point of that case's grid, and the `key` that is set to that trial's folder."""
+    folder: Path = Path()
+    """Where the grid's `./` paths start."""
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,15 @@ def read_sweep(written: str) -> Sweep:
     if file is None and written not in bundled_recipes():
         raise rcp.InputError(
             f"{written} is neither a file nor the name of a bundled sweep or recipe",
-            suggest(Path(written).stem, [*bundled_sweeps(), *bundled_recipes()]),
+            rcp.suggest(Path(written).stem, [*bundled_sweeps(), *bundled_recipes()]),
         )
     top = read_toml(file) if file else {}
     if file is None or not top.keys() & (_SWEEP_KEYS.keys() - {"description", "profile"}):
         return Sweep(Path(written).stem, written, [Case("", written)])
+    if (schema := top.pop("schema", _SCHEMA)) != _SCHEMA:
+        raise rcp.InputError(
+            f"{file}: schema is {schema!r}, and this rcp reads {_SCHEMA}", "Upgrade rcp."
+        )
     _check(top, _SWEEP_KEYS, file, "")
     if "seeds" in top:
         if "seed" in top.get("grid", {}):
@@ -71,22 +78,15 @@ def read_sweep(written: str) -> Sweep:
         if "start_from" in table and (origin := table["start_from"].get("case")) not in earlier:
             raise rcp.InputError(
                 f"{file}: cases.{name}.start_from.case must name an earlier case",
-                suggest(str(origin), earlier),
+                rcp.suggest(str(origin), earlier),
             )
     return Sweep(file.stem, str(file), cases or [_case("", top, {}, file)], top.get("profile"))
-
-
-def suggest(wrong: str, valid: Iterable[str]) -> str:
-    names = sorted(valid)
-    if near := difflib.get_close_matches(wrong, names, n=1):
-        return f"Did you mean '{near[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
 
 
 def _check(table: Mapping[str, Any], keys: Mapping[str, type], file: Path, prefix: str) -> None:
     for key, value in table.items():
         if key not in keys:
-            raise rcp.InputError(f"{file}: unknown key {prefix}{key}", suggest(key, keys))
+            raise rcp.InputError(f"{file}: unknown key {prefix}{key}", rcp.suggest(key, keys))
         if not isinstance(value, keys[key]):
             raise rcp.InputError(
                 f"{file}: {prefix}{key} is not {_TYPE_NAMES[keys[key]]}",
@@ -105,7 +105,8 @@ def _case(name: str, top: Mapping[str, Any], own: Mapping[str, Any], file: Path)
     fixed: dict[str, Any] = {}
     grid: dict[str, Any] = {}
     for table in (top, own):
-        new_fixed, new_grid = (dotted(_anchored(table.get(k, {}), folder)) for k in ("set", "grid"))
+        new_fixed = dotted(anchored(table.get("set", {}), folder))
+        new_grid = dotted(table.get("grid", {}))
         for key, values in new_grid.items():
             if key in new_fixed:
                 raise rcp.InputError(f"{file}: {key} is in both set and grid", "Keep one.")
@@ -116,15 +117,14 @@ def _case(name: str, top: Mapping[str, Any], own: Mapping[str, Any], file: Path)
                 )
         fixed |= new_fixed
         grid = {key: values for key, values in grid.items() if key not in new_fixed} | new_grid
-    start_from = dotted(_anchored(own.get("start_from", {}), folder))
-    return Case(name, recipe, fixed, grid, start_from)
+    return Case(name, recipe, fixed, grid, dotted(own.get("start_from", {})), folder)
 
 
-def _anchored(value: Any, folder: Path) -> Any:
+def anchored(value: Any, folder: Path) -> Any:
     """Paths written with `./` or `../` start at the sweep's file."""
     if isinstance(value, dict):
-        return {key: _anchored(item, folder) for key, item in value.items()}
+        return {key: anchored(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_anchored(item, folder) for item in value]
+        return [anchored(item, folder) for item in value]
     is_path = isinstance(value, str) and value.startswith(("./", "../"))
     return os.path.normpath(folder / value) if is_path else value

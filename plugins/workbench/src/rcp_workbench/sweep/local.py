@@ -28,7 +28,7 @@ class _Running:
     """Trials that run side by side are heard from only if they fail."""
 
 
-def run_here(trials: Sequence[Trial], jobs: int, processes: int | None) -> int:
+def run_here(trials: Sequence[Trial], jobs: int, options: Sequence[str]) -> int:
     """A failure does not stop the others. On a signal, running trials save and no more start."""
     shares = slot_environments(min(jobs, len(trials)), rcp.visible_gpus())
     waiting, running = list(trials), dict[int, _Running]()
@@ -52,7 +52,7 @@ def run_here(trials: Sequence[Trial], jobs: int, processes: int | None) -> int:
                 terminal.say(f"{count} {trial.name} must wait until {trial.origin.name} finishes.")
                 continue
             terminal.say(f"{count} {trial.name}")
-            running[free[0]] = _start(trial, processes, shares[free[0]], len(shares) > 1)
+            running[free[0]] = _start(trial, options, shares[free[0]], len(shares) > 1)
             if signals:  # It came while the process was starting.
                 running[free[0]].process.terminate()
     if signals:
@@ -76,10 +76,10 @@ def slot_environments(jobs: int, gpus: int) -> list[dict[str, str]]:
     return shares
 
 
-def _start(trial: Trial, processes: int | None, share: dict[str, str], quiet: bool) -> _Running:
+def _start(trial: Trial, options: Sequence[str], share: dict[str, str], quiet: bool) -> _Running:
     output = tempfile.TemporaryFile() if quiet else None  # noqa: SIM115
     process = subprocess.Popen(
-        trial.command(processes),
+        trial.command(options),
         env={**os.environ, **share},
         stdin=subprocess.DEVNULL,
         stdout=output or 2,

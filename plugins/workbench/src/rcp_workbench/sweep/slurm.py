@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import math
-import re
 import shlex
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import rcp
 from rcp_workbench import terminal
-from rcp_workbench.files import write_text
+from rcp_workbench.sweep import record
 from rcp_workbench.sweep.trials import Trial
 
 # SLURM's default MaxArraySize allows indices up to 1000.
@@ -23,6 +20,7 @@ _LONGEST_PAUSE_SECONDS = 30
 _SCRIPT = """\
 #!/bin/bash
 set -e
+unset ${{!SLURM_PTY_@}} ${{!SLURM_STEP_@}}
 {setup}
 set +e
 
@@ -51,7 +49,15 @@ def fits_an_array(trial: Trial) -> bool:
     return trial.launch["use"] == "slurm" and trial.launch["nodes"] == 1
 
 
-def submit(trials: Sequence[Trial], jobs: int | None, processes: int | None) -> None:
+def sbatch_options(trial: Trial, processes: int | None) -> list[str]:
+    """The launcher's own, for one task that starts the trial's processes itself."""
+    launcher = trial.recipe.components["launch"]
+    return list(launcher.sbatch_options(trial.out.absolute().name, processes, one_task=True))
+
+
+def submit(
+    trials: Sequence[Trial], jobs: int | None, processes: int | None, flags: Sequence[str]
+) -> None:
     """Trials that start from another's weights get an array of their own, which waits for it."""
     if not shutil.which("sbatch"):
         raise rcp.InputError("sbatch is not on PATH", "Run this on the cluster's login node.")
@@ -59,15 +65,13 @@ def submit(trials: Sequence[Trial], jobs: int | None, processes: int | None) -> 
     elements: dict[Trial | None, str] = {}
     submitted: list[str] = []
     for array in _arrays(trials):
-        launch = array[0].launch
-        count = processes or launch["gpus"] or 1
+        count = processes or array[0].launch["gpus"] or 1
         script = folder / f"array-{len(submitted) + 1}.sh"
-        write_text(script, _script(array, count))
+        rcp.write_whole(script, _script(array, [f"-n{count}", *flags]))
         options = [
-            f"--job-name=rcp-{folder.parent.name}",
             f"--array=0-{len(array) - 1}{f'%{jobs}' if jobs else ''}",
             f"--output={str(folder).replace('%', '%%')}/%A_%a.log",
-            *sbatch_options(launch, count),
+            *sbatch_options(array[0], processes),
         ]
         if awaited := elements.get(array[0].origin):
             options += [f"--dependency=afterok:{awaited}", "--kill-on-invalid-dep=yes"]
@@ -78,33 +82,9 @@ def submit(trials: Sequence[Trial], jobs: int | None, processes: int | None) -> 
                 "Correct the [launch] settings, such as with --set launch.partition=NAME.",
             )
         submitted.append(job := done.stdout.split()[-1].partition(";")[0])
-        write_text(folder / "jobs", "\n".join(submitted) + "\n")
+        record.write(trials[0].out, submitted)
         elements |= {trial: f"{job}_{index}" for index, trial in enumerate(array)}
         terminal.say(f"Submitted {len(array)} trial(s) as job array {job}; output in {folder}.")
-
-
-def sbatch_options(launch: Mapping[str, Any], processes: int) -> list[str]:
-    """What the `slurm` launcher's table asks for, as one task that starts the processes itself."""
-    limit, cores, gpus = launch.get("time"), launch.get("cpus_per_task", 1), launch["gpus"]
-    named = {
-        "nodes": 1,
-        "ntasks": 1,
-        "partition": launch.get("partition"),
-        "account": launch.get("account"),
-        "gres": gpus and ":".join(filter(None, ("gpu", launch.get("gpu_type"), str(gpus)))),
-        "cpus-per-task": cores * processes,
-        "mem": launch.get("memory"),
-        "time": math.ceil(limit / 60) if isinstance(limit, int | float) else limit,
-        "signal": f"B:USR1@{math.ceil(launch['warning_seconds'])}",
-        "open-mode": "append",
-    }
-    options = [f"--{name}={value}" for name, value in named.items() if value]
-    options.append("--requeue" if launch["requeue"] else "--no-requeue")
-    for directive in launch["directives"]:
-        name, gap, value = re.split(r"([= ]|$)", directive, maxsplit=1)
-        value = value[1:-1] if re.fullmatch(r"\".*\"|'.*'", value) else value
-        options += [name, value] if gap == " " else [name + gap + value]
-    return options
 
 
 def wait_for(out: Path) -> None:
@@ -116,17 +96,17 @@ def wait_for(out: Path) -> None:
 
 def active_jobs(out: Path) -> list[str]:
     """The sweep's arrays that are still queued or running."""
-    file = out / "slurm" / "jobs"
-    if not file.is_file() or not shutil.which("squeue"):
+    jobs = record.read(out).get("jobs")
+    if not jobs or not shutil.which("squeue"):
         return []
     # All of the user's jobs are asked for, since squeue fails on a number that it has forgotten.
     done = _call("squeue", "--me", "--noheader", "--format=%F")
     if done.returncode:
         raise rcp.RunError(
             f"cannot tell whether this sweep is still queued: {done.stderr.strip()}",
-            f"Try again; or, if you know that it is not, remove {file}.",
+            f"Try again; or, if you know that it is not, empty `jobs` in {out / record.FILE}.",
         )
-    return [job for job in file.read_text().split() if job in done.stdout.split()]
+    return [job for job in jobs if job in done.stdout.split()]
 
 
 def _arrays(trials: Sequence[Trial]) -> list[list[Trial]]:
@@ -142,9 +122,9 @@ def _arrays(trials: Sequence[Trial]) -> list[list[Trial]]:
     ]
 
 
-def _script(array: Sequence[Trial], processes: int) -> str:
+def _script(array: Sequence[Trial], options: Sequence[str]) -> str:
     launch = array[0].launch
-    commands = (shlex.join(trial.command(processes, {"use": "auto"})) for trial in array)
+    commands = (shlex.join(trial.command(options, {"use": "auto"})) for trial in array)
     threads = f"export OMP_NUM_THREADS=${{OMP_NUM_THREADS:-{launch.get('cpus_per_task', 1)}}}"
     return _SCRIPT.format(
         setup="\n".join([*launch["setup"], threads]),

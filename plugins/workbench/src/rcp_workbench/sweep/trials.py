@@ -16,10 +16,8 @@ from typing import Any
 import tomli_w
 
 import rcp
-from rcp_workbench.files import write_text
-from rcp_workbench.runs import Run, is_run
-from rcp_workbench.settings import dotted, experiment, shown
-from rcp_workbench.sweep.file import Case, Sweep
+from rcp_workbench.settings import dotted, shown
+from rcp_workbench.sweep.file import Case, Sweep, anchored
 
 MAX_TRIALS = 10_000
 
@@ -41,31 +39,24 @@ class Trial:
 
     @property
     def state(self) -> str:
-        """`"new"`, `"changed"` for a finished run of other settings, or its run's status."""
-        if not is_run(self.folder):
-            return "new"
-        run = Run(self.folder)
-        is_same = run.settings == experiment(self.recipe.settings)
-        return "changed" if run.status == "finished" and not is_same else run.status
+        return self.recipe.status_in(self.folder)
 
     @property
     def launch(self) -> Mapping[str, Any]:
         return self.recipe.settings["launch"]
 
-    def command(self, processes: int | None, launch: Mapping[str, Any] | None = None) -> list[str]:
+    def command(self, options: Sequence[str], launch: Mapping[str, Any] | None = None) -> list[str]:
         """Its `rcp run`, on a copy of its recipe: later edits cannot reach a queued trial."""
         file = self.out.absolute() / ".trials" / f"{self.name}.toml"
-        write_text(file, tomli_w.dumps({**self.recipe.settings, "launch": launch or self.launch}))
-        options = [
-            "--out",
-            os.path.abspath(self.folder),
-            *([f"-n{processes}"] if processes else []),
-        ]
-        return [sys.executable, "-m", "rcp", "run", str(file), *options]
+        rcp.write_whole(
+            file, tomli_w.dumps({**self.recipe.settings, "launch": launch or self.launch})
+        )
+        out = os.path.abspath(self.folder)
+        return [sys.executable, "-P", "-m", "rcp", "run", str(file), "--out", out, *options]
 
 
 def expand(
-    sweep: Sweep, out: Path, fixed: Mapping[str, Any], grid: Mapping[str, list[Any]]
+    sweep: Sweep, out: Path | None, fixed: Mapping[str, Any], grid: Mapping[str, list[Any]]
 ) -> list[Trial]:
     """Every trial, validated. `fixed` and `grid` come from the command line, and so win."""
     trials: dict[str, Trial] = {}
@@ -78,8 +69,10 @@ def expand(
         keys = sorted(axes, key=lambda key: key != "seed")
         for values in itertools.product(*(axes[key] for key in keys)):
             point = dict(zip(keys, values, strict=True))
-            settings = {**case.set, **dotted(point), **fixed}
+            placed = {k: v if k in grid else anchored(v, case.folder) for k, v in point.items()}
+            settings = {**case.set, **dotted(placed), **fixed}
             recipe = _resolve(sweep, case, settings)
+            out = out or Path("runs", f"{sweep.name}-{recipe.settings['profile']}-sweep")
             point["seed"] = recipe.settings["seed"]
             origin = None
             if case.start_from:
@@ -125,6 +118,7 @@ def _origin(
 
 def _name(point: Mapping[str, Any]) -> str:
     """Such as `lr=0.001,seed=1`. Adding values or seeds to a grid renames no trial."""
+    point = dict(sorted(point.items()))
     lasts = [key.rpartition(".")[2] for key in point]
     parts = [
         f"{_slug(key if lasts.count(last) > 1 or last == 'use' else last)}={_slug(value)}"
