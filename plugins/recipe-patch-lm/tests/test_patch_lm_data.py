@@ -18,6 +18,7 @@ import rcp
 from rcp_patch_lm.corpus import cut
 from rcp_patch_lm.packed_text import PackedText
 from rcp_patch_lm.permutation import permuted
+from rcp_patch_lm.perplexity import Perplexity
 from rcp_text import streams
 from rcp_text.vocabulary import Vocabulary
 
@@ -124,8 +125,8 @@ def test_resuming_parses_nothing_before_its_group(make, tmp_path, monkeypatch, c
     steps = split.plan(None)
     state = next(step.state for step in steps if step.state["number"] == 5000)
     steps.close()
-    lines, parse = [], streams._parsed
-    monkeypatch.setattr(streams, "_parsed", lambda *args: lines.append(args[2]) or parse(*args))
+    lines, parse = [], streams.line_row
+    monkeypatch.setattr(streams, "line_row", lambda *args: lines.append(args[1]) or parse(*args))
     next(split.plan(state))
     assert min(lines) == 5001
 
@@ -138,6 +139,43 @@ def test_a_stream_says_when_the_text_at_its_position_has_changed(make, tmp_path,
     next(split.plan(state))
     assert any("has changed" in line for line in log)
     assert make(streaming=True).summary.fingerprint != split.summary.fingerprint
+
+
+@BOTH
+def test_a_position_of_the_other_kind_is_refused(make, documents, streaming):
+    state = next(make(streaming=streaming).plan(None)).state
+    with pytest.raises(rcp.InputError, match=r"(?s)position is not in.*data\.streaming"):
+        next(make(streaming=not streaming).plan(state))
+
+
+def test_a_position_past_the_shards_is_refused(make, documents):
+    state = next(s.state for s in make(streaming=True).plan(None) if s.state["shard"] == 3)
+    with pytest.raises(rcp.InputError, match=r"in shard 4, and data\.train has 1"):
+        next(make("0.jsonl", streaming=True).plan(state))
+
+
+@BOTH
+def test_blank_lines_of_plain_text_are_no_documents(make, tmp_path, log, streaming):
+    (tmp_path / "a.txt").write_text("3 4 5\n\n \n" * 8)
+    split = make("a.txt", streaming=streaming)
+    assert first_rows(split, 2) == [[1, 3, 4, 5] * 4] * 2
+    assert any("16 blank" in line for line in log)
+    assert streaming or split.summary.counts["blank lines skipped"] == 16
+
+
+def test_a_tokenizer_learnt_from_a_streamed_folder_follows_its_files(tmp_path):
+    (tmp_path / "set").mkdir()
+    learnt = []
+    for word in ("apple", "grape"):
+        (tmp_path / "set/train.jsonl").write_bytes(as_jsonl([["first"], [word] * 9]))
+        settings = PackedText(f"hf://{tmp_path}/set:train", vocab_size=300, streaming=True)
+        learnt.append(settings.build_data(context(tmp_path / word)).tokenizer.fingerprint)
+    assert learnt[0] != learnt[1]
+
+
+def test_perplexity_needs_nothing_but_the_loss():
+    scores = Perplexity().evaluate(object(), {"loss": 2.0}, list)
+    assert scores.metrics == {"perplexity": pytest.approx(np.exp(2))}
 
 
 def test_a_data_set_streams_and_resumes_like_its_files(make, tmp_path):
@@ -184,6 +222,9 @@ def test_a_bad_record_is_named_or_skipped_on_request(make, tmp_path, log, stream
     assert first_rows(split, 3) == [[1, *range(3, 18)]] * 3
     assert any("a.jsonl:4" in line for line in log)
     assert streaming or split.summary.counts["bad records skipped"] == 2
+    assert make(streaming=streaming, max_bad_records=9).summary == split.summary
+    with pytest.raises(rcp.InputError, match="max_bad_records"):
+        make(streaming=streaming, max_bad_records=1)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +242,7 @@ def test_a_bad_record_is_named_or_skipped_on_request(make, tmp_path, log, stream
 def test_files_read_alike_however_they_were_saved(make, tmp_path, saved):
     records = [[3 + number, 4, 5] for number in range(1300)]
     (tmp_path / "a.jsonl").write_bytes(saved(as_jsonl(records).decode()))
-    split = make(streaming=True, field=("text", "page"))
+    split = make(streaming=True, text=("text", "page"))
     steps = list(islice(split.plan(None), 5))
     assert rows_of(split, steps) == packed(records)[: 5 * ROWS]
     assert rows_of(split, [next(split.plan(steps[3].state))]) == rows_of(split, steps[4:])

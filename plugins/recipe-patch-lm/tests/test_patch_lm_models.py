@@ -112,6 +112,7 @@ def test_greedy_text_is_that_of_full_passes_whatever_the_batch(build, architectu
         expected.append([token for token in ids if token > 2])
     texts = NextToken(6, temperature=0).generate(model, data, prompts, [0, 0, 0])
     assert [list(map(int, text.split())) for text in texts] == expected
+    assert NextToken(6, top_p=0).generate(model, data, prompts, [1, 2, 3]) == texts
     assert expected != [list(map(int, prompt.split())) for prompt in prompts]
 
 

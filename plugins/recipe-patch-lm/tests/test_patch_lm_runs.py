@@ -48,6 +48,13 @@ def test_a_run_stopped_after_every_update_equals_an_unbroken_one(cli, short_text
     assert result("whole")["metrics"] == result("broken")["metrics"]
 
 
+def test_limits_on_bad_records_and_memory_may_change_on_resume(cli, short_text):
+    cli("run", *DEMO, "--out", "run", "--stop-after", 1, set=short_text)
+    limits = {"data.max_bad_records": 5, "generate.batch_size": 1}
+    cli("run", *DEMO, "--out", "run", "--stop-after", 2, set=short_text | limits)
+    assert result("run")["steps"] == 2
+
+
 def test_recomputing_activations_changes_nothing(cli, short_text):
     cli("run", *DEMO, "--out", "kept", set=short_text)
     cli("run", *DEMO, "--out", "again", set=short_text | {"engine.activation_checkpointing": True})
@@ -118,8 +125,16 @@ class _Touch:
         return Path.touch, (Path("ran"),)
 
 
-@pytest.mark.parametrize("fault", ["code", "cut", "missing", "config"])
-def test_a_faulty_checkpoint_is_refused(cli, original, fault):
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("code", ["could run code", "save its tensors alone"]),
+        ("cut", ["cannot load the weights"]),
+        ("missing", ["they lack model.layers.0.input_layernorm.weight"]),
+        ("config", ["not a folder with a config.json"]),
+    ],
+)
+def test_a_faulty_checkpoint_is_refused(cli, original, fault, words):
     file = original / "pytorch_model.bin"
     weights = torch.load(file)
     if fault == "code":
@@ -130,7 +145,8 @@ def test_a_faulty_checkpoint_is_refused(cli, original, fault):
         torch.save({name: t for name, t in weights.items() if "norm" not in name}, file)
     else:
         (original / "config.json").unlink()
-    assert "original" in cli("import", "patchtrain_token", original, "--out", "run", status=2).err
+    message = cli("import", "patchtrain_token", original, "--out", "run", status=2).err
+    assert all(word in message for word in [str(original), *words]), message
     assert not Path("ran").exists()
     assert not Path("run").exists()
 
@@ -167,7 +183,7 @@ def test_a_pretrained_model_brings_its_weights_and_tokenizer(cli, tmp_path):
         ({"stages.patch.data.sequence_tokens": 4}, "whole patches of 4"),
         ({"data.batch_tokens": 200}, "whole number of rows"),
         ({"data.valid": "nothing-*.jsonl"}, "data.valid: no file matches"),
-        ({"data.tokenizer": "./nothing"}, "no folder"),
+        ({"data.tokenizer": "./nothing"}, "data.tokenizer: there is no"),
         ({"data.train_share": [0.5, 0.5]}, "is empty"),
         ({"model.kv_heads": 3}, "not a multiple"),
     ],

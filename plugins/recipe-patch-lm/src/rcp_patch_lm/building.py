@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ import rcp
 from rcp_patch_lm.components import CausalLm, ModelSettings, PretrainedCausalLm
 from rcp_patch_lm.data import PackedData
 from rcp_patch_lm.model import adapt
-from rcp_text.pretrained import fetching, kept_config
+from rcp_text.pretrained import fetching, kept_config, load_model
 from rcp_text.vocabulary import Vocabulary
 from rcp_torch.ops import Ops
 
@@ -35,7 +34,7 @@ def new_model(settings: CausalLm, data: PackedData, ops: Ops) -> Any:
         raise rcp.SettingError(
             "architecture",
             f"transformers has no causal model '{settings.architecture}'",
-            _nearest(settings.architecture, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+            rcp.suggest(settings.architecture, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
         )
     kind = transformers.CONFIG_MAPPING[settings.architecture]
     known = _fields(kind)
@@ -88,15 +87,8 @@ def pretrained_model(
 
 
 def loaded(name: str, config: Any, remote_code: bool) -> Any:
-    """The model and the library's report on its tensors. Pickles are read with `weights_only`."""
-    with fetching(name, "the weights"):
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            trust_remote_code=remote_code,
-        )
+    """The model and the library's report on its tensors."""
+    return load_model("AutoModelForCausalLM", name, remote_code=remote_code, config=config)
 
 
 def longest_row(config: Any) -> int | None:
@@ -138,14 +130,9 @@ def _fields(kind: Any) -> dict[str, str]:
 def _changes(settings: ModelSettings, known: Mapping[str, str]) -> dict[str, Any]:
     for name in settings.config.keys() - known.keys():
         raise rcp.SettingError(
-            "config", f"this architecture has no field '{name}'", _nearest(name, known)
+            "config", f"this architecture has no field '{name}'", rcp.suggest(name, known)
         )
     return {known[name]: value for name, value in settings.config.items()}
-
-
-def _nearest(wrong: str, names: Mapping[str, Any]) -> str:
-    near = get_close_matches(wrong, names, n=1)
-    return f"Did you mean '{near[0]}'?" if near else "See the documentation of transformers."
 
 
 def _require_own_tokenizer(settings: PretrainedCausalLm, data: PackedData) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rcp
-from rcp_patch_lm.packed_text import require_folder
 
 if TYPE_CHECKING:
     from rcp_patch_lm.data import PackedData
@@ -84,10 +83,6 @@ class PretrainedCausalLm(ModelSettings):
     """Allow the model's repository to run its own code."""
 
     @rcp.hookimpl
-    def check_inputs(self) -> None:
-        require_folder("pretrained", self.pretrained)
-
-    @rcp.hookimpl
     def keep_assets(self, context: rcp.Context) -> None:
         from rcp_patch_lm.data import keep_model_tokenizer
         from rcp_text.pretrained import kept_config
@@ -113,14 +108,14 @@ class NextToken:
     top_k: int = 0
     """Draw among this many of the likeliest tokens; 0 means all."""
     top_p: float = 1.0
-    """Draw among the fewest tokens that have this much probability together."""
-    batch_size: int = 32
+    """Draw among the fewest tokens that have this much probability together; 0 is greedy."""
+    batch_size: int = rcp.operational(32)
     """Prompts that are continued at once: a cap on memory."""
 
     def __post_init__(self) -> None:
         rcp.require_range(self, "max_tokens", "batch_size", above=0)
         rcp.require_range(self, "temperature", "top_k", at_least=0)
-        rcp.require_range(self, "top_p", above=0, at_most=1)
+        rcp.require_range(self, "top_p", at_least=0, at_most=1)
 
     @rcp.hookimpl
     def generate(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from rcp_text.vocabulary import Vocabulary
 
 DOCUMENT_WORDS = 10_000
 GROUP_DOCUMENTS = 1000
-"""Documents that are packed together. What is left over after their last whole row is dropped."""
+"""Documents that are packed together. What is left over after their last whole row is not used."""
+BAD_RECORDS = "bad records skipped"
 
 _WHOLE = (0.0, 1.0)
 # With this many shards, rounding to whole ones moves a share's end by 3% of the data at most.
@@ -43,7 +45,7 @@ class Corpus:
 
     @classmethod
     def of(cls, shards: Sequence[Shard], settings: PackedText) -> Corpus:
-        fields = (settings.field,) if isinstance(settings.field, str) else settings.field
+        fields = (settings.text,) if isinstance(settings.text, str) else settings.text
         return cls(shards, fields, settings.max_bad_records)
 
     def part(self, share: tuple[float, float]) -> Corpus:
@@ -60,7 +62,7 @@ class Corpus:
     @property
     def reading(self) -> list[Any]:
         """All that shapes a shard's documents, besides its content."""
-        return [self.fields, self.share, self.max_bad_records, DOCUMENT_WORDS]
+        return [self.fields, self.share, DOCUMENT_WORDS]
 
     def key(self, shard: int) -> list[Any]:
         """Names one shard's documents in the token cache."""
@@ -68,28 +70,34 @@ class Corpus:
         return [self.shards[shard].records.fingerprint, dealt_from, *self.reading]
 
     def documents(
-        self, start: Position, skip: Callable[[str], None]
+        self, start: Position, log: Callable[[str], None]
     ) -> Iterator[tuple[Position, str]]:
-        """From `start` to the end of the last shard. `skip` gets a line for each bad record."""
-        yield from self._in_shard(start, skip)
+        """From `start` to the end of the last shard. `log` is told what is skipped."""
+        yield from self._in_shard(start, log, Counter())
         for shard in range(start.shard + 1, len(self.shards)):
-            yield from self._in_shard(Position(shard), skip)
+            yield from self._in_shard(Position(shard), log, Counter())
 
-    def texts(self, shard: int, skip: Callable[[str], None]) -> Iterator[str]:
-        """The documents of one shard."""
-        return (text for _, text in self._in_shard(Position(shard), skip))
+    def texts(self, shard: int, log: Callable[[str], None], counts: Counter[str]) -> Iterator[str]:
+        """The documents of one shard. What is skipped is added to `counts` at the end."""
+        return (text for _, text in self._in_shard(Position(shard), log, counts))
 
     def _in_shard(
-        self, start: Position, skip: Callable[[str], None]
+        self, start: Position, log: Callable[[str], None], counts: Counter[str]
     ) -> Iterator[tuple[Position, str]]:
-        shard, done = self.shards[start.shard], start.piece
-        bad = BadRecords(self.max_bad_records, skip)
+        shard, done, blank = self.shards[start.shard], start.piece, 0
+        bad = BadRecords(self.max_bad_records, log)
         for bookmark, text in shard.texts(self.fields, start.bookmark, bad):
+            if shard.records.is_plain and not text.strip():
+                blank += 1
             # Counting the shard too deals out files that hold one record each.
-            if self.share[0] <= (start.shard + bookmark.number) * _GOLDEN % 1 < self.share[1]:
+            elif self.share[0] <= (start.shard + bookmark.number) * _GOLDEN % 1 < self.share[1]:
                 for piece, document in enumerate(cut(text)[done:], done):
                     yield Position(start.shard, bookmark, piece), document
             done = 0
+        if blank:
+            first = start.bookmark.number + 1
+            log(f"Skipped {blank:,} blank line(s) of {shard}, from line {first:,} on.")
+        counts.update({BAD_RECORDS: bad.count, "blank lines skipped": blank})
 
 
 def spelt(row: list[int], patch_size: int, tokenizer: Vocabulary) -> list[tuple[str, bool]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -117,7 +118,9 @@ class PackedData:
                 "Name one in data.tokenizer, or set data.vocab_size to learn one from data.train.",
             )
         # Bad records are reported when the split is read.
-        texts = [partial(corpus.texts, n, lambda _: None) for n in range(len(corpus.shards))]
+        texts = [
+            partial(corpus.texts, n, lambda _: None, Counter()) for n in range(len(corpus.shards))
+        ]
         key = [
             (shard.glance(), next(first(), None)) if settings.streaming else corpus.key(number)
             for number, (shard, first) in enumerate(zip(corpus.shards, texts, strict=True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,12 +22,12 @@ class PackedText:
 
     train: Locations
     """JSONL (plain, gzip, zstd), Parquet, CSV or text files, as a name, a glob or a list; or
-    `hf://OWNER/NAME/CONFIG:SPLIT`. In a text file, each line is a document."""
+    `hf://OWNER/NAME/CONFIG:SPLIT`. In a text file, each line that is not blank is a document."""
     valid: Locations | None = None
     """Validation documents, given like `train`."""
     test: Locations | None = None
     """Test documents, given like `train`."""
-    field: str | tuple[str, ...] = "text"
+    text: str | tuple[str, ...] = "text"
     """The field that holds a document; of a list, the first that the record has."""
     tokenizer: rcp.NameOrPath | None = None
     """A Hub model or a folder. Unset, it is a pretrained model's own, or BPE learnt on `train`."""
@@ -47,7 +46,7 @@ class PackedText:
     train_share: tuple[float, float] = (0.0, 1.0)
     """The part of `train` to use, so that stages can read different documents. With 16 shards or
     more it is rounded to whole shards; with fewer, their records are dealt out evenly."""
-    max_bad_records: int = 0
+    max_bad_records: int = rcp.operational(0)
     """Records that may be skipped in each shard, for being broken or lacking the field."""
     remote_code: bool = False
     """Allow the tokenizer's repository to run its own code."""
@@ -56,7 +55,7 @@ class PackedText:
         rcp.require_range(self, "patch_size", "batch_tokens", "vocab_size", above=0)
         rcp.require_range(self, "max_bad_records", at_least=0)
         rcp.require_range(self, "train_share", at_least=0, at_most=1)
-        for key in ("train", "field"):
+        for key in ("train", "text"):
             if not getattr(self, key):
                 raise rcp.SettingError(key, "is empty", "Name at least one.")
         if self.train_share[0] >= self.train_share[1]:
@@ -91,23 +90,22 @@ class PackedText:
             "Give more or longer documents, or lower data.sequence_tokens.",
         )
 
+    def cannot_resume(self, fault: str) -> rcp.InputError:
+        return rcp.InputError(
+            f"the checkpoint's position {fault}",
+            "Put data.streaming and data.train back as they were, or start a new run from these"
+            " weights with train.init_from.",
+        )
+
     @rcp.hookimpl
     def check_inputs(self) -> None:
         from rcp_text.records import Records
 
         for split in ("train", "valid", "test"):
             Records.find(split, getattr(self, split))
-        require_folder("tokenizer", self.tokenizer)
 
     @rcp.hookimpl
     def build_data(self, context: rcp.Context) -> PackedData:
         from rcp_patch_lm.data import PackedData
 
         return PackedData(self, context)
-
-
-def require_folder(key: str, name_or_path: str | None) -> None:
-    if name_or_path and os.path.isabs(name_or_path) and not os.path.isdir(name_or_path):
-        raise rcp.SettingError(
-            key, f"there is no folder {name_or_path}", "Give a folder, or a name on the Hub."
-        )

@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import rcp
-
-if TYPE_CHECKING:
-    from rcp_patch_lm.data import PackedData
+from rcp_patch_lm.packed_text import PackedText
 
 
 @dataclass(frozen=True)
@@ -23,15 +21,16 @@ class Perplexity:
     @rcp.hookimpl
     def evaluate(
         self,
-        data: PackedData,
+        data: Any,
         metrics: Mapping[str, float],
         generate: Callable[[Sequence[str]], list[str]],
     ) -> rcp.Scores:
-        settings, loss = data.settings, metrics["loss"]
-        scorer = f"tokenizer:{data.tokenizer.fingerprint[:12]}|row:{settings.sequence_tokens}"
-        if settings.patch_size > 1:
-            scorer += f"|patch:{settings.patch_size}"
-            return rcp.Scores({"patch_loss": loss}, {"patch_loss": scorer})
+        loss, scorer = metrics["loss"], "exp(loss)"
+        if isinstance(settings := getattr(data, "settings", None), PackedText):
+            scorer = f"tokenizer:{data.tokenizer.fingerprint[:12]}|row:{settings.sequence_tokens}"
+            if settings.patch_size > 1:
+                scorer += f"|patch:{settings.patch_size}"
+                return rcp.Scores({"patch_loss": loss}, {"patch_loss": scorer})
         texts = generate(self.prompts) if self.prompts else []
         return rcp.Scores(
             {"perplexity": math.inf if loss > 700 else math.exp(loss)},

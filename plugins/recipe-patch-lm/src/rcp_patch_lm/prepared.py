@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import rcp
-from rcp_patch_lm.corpus import GROUP_DOCUMENTS, Corpus, spelt
+from rcp_patch_lm.corpus import BAD_RECORDS, GROUP_DOCUMENTS, Corpus, spelt
 from rcp_patch_lm.packed_text import PackedText
 from rcp_patch_lm.permutation import permuted
 from rcp_text.cache import digest
@@ -65,18 +65,16 @@ class Prepared:
         training: bool,
         context: rcp.Context,
     ) -> None:
-        def texts(number: int, counts: Counter[str]) -> Iterator[str]:
-            def skip(line: str) -> None:
-                counts["bad records skipped"] += 1
-                context.log(line)
-
-            return corpus.texts(number, skip)
-
-        keys = [corpus.key(number) for number in range(len(corpus.shards))]
-        shards = [
-            tokenized(partial(texts, number), key, tokenizer, str(shard), context.log, [bos])
-            for number, (shard, key) in enumerate(zip(corpus.shards, keys, strict=True))
-        ]
+        keys, shards = [corpus.key(number) for number in range(len(corpus.shards))], []
+        for number, name in enumerate(map(str, corpus.shards)):
+            texts = partial(corpus.texts, number, context.log)
+            shards.append(tokenized(texts, keys[number], tokenizer, name, context.log, [bos]))
+            # The cache may have been filled under a higher limit.
+            if (bad := shards[-1].counts[BAD_RECORDS]) > settings.max_bad_records:
+                raise rcp.InputError(
+                    f"{name} has {bad:,} bad record(s), more than are allowed",
+                    "Mend them, or raise data.max_bad_records.",
+                )
         self._settings, self._training, self._seed = settings, training, context.seed
         self._tokenizer = tokenizer
         self._rows = rows = Rows([shard.sequences for shard in shards], settings.sequence_tokens)
@@ -94,6 +92,8 @@ class Prepared:
         )
 
     def plan(self, state: Mapping[str, Any] | None) -> Iterator[rcp.Step]:
+        if state and set(state) != {"rows"}:
+            raise self._settings.cannot_resume("is not in prepared data")
         return self._for_ever(state["rows"] if state else 0) if self._training else self._once()
 
     def load(self, examples: Sequence[int], seeds: Sequence[int]) -> Batch:

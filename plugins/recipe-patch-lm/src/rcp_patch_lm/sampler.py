@@ -16,7 +16,7 @@ import rcp
 from rcp_patch_lm.building import longest_row
 from rcp_patch_lm.components import NextToken
 from rcp_patch_lm.data import PackedData
-from rcp_text.tokenizer import chunks
+from rcp_text.batching import chunks
 
 
 def complete(

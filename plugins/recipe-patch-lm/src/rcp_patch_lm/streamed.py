@@ -33,7 +33,7 @@ class _Group:
     epoch: int
     start: Position
     left_over: int
-    """Tokens that packing dropped in this epoch before the group."""
+    """Tokens that packing left over in this epoch before the group."""
     rows: NDArray[np.int32]
     checksum: int
 
@@ -45,7 +45,7 @@ class _Group:
             "piece": self.start.piece,
             "left_over": self.left_over,
             "checksum": self.checksum,
-            "rows": rows_done,
+            "group_rows": rows_done,
         }
 
 
@@ -91,6 +91,12 @@ class Streamed:
         """Each group from `state` on, and how many of its rows were trained on already."""
         if state is None:
             groups = _one_ahead(self._groups(0, Position(), 0))
+        elif "group_rows" not in state:
+            raise self._settings.cannot_resume("is not in a stream")
+        elif state["shard"] >= (shards := len(self._corpus.shards)):
+            raise self._settings.cannot_resume(
+                f"is in shard {state['shard'] + 1:,}, and data.train has {shards:,}"
+            )
         else:
             bookmark = Bookmark(*(state[name] for name in Bookmark._fields))
             start = Position(state["shard"], bookmark, state["piece"])
@@ -102,7 +108,7 @@ class Streamed:
                     "The text at the stream's position has changed since the checkpoint."
                     " Training goes on from there, but no longer equals an unbroken run."
                 )
-            yield group, state["rows"] if same else 0
+            yield group, state["group_rows"] if same else 0
         yield from ((group, 0) for group in groups)
 
     def _groups(self, first_epoch: int, start: Position, left_over: int) -> Iterator[_Group]:
