@@ -13,6 +13,9 @@ import rcp
 from harness import result, tensors
 from rcp_text.grammar import Demo
 from rcp_translation.binarized import read_sentences
+from rcp_translation.components import ParallelText
+from rcp_translation.prepare import Cleaning
+from rcp_translation.vocabulary import Dictionary
 
 TINY = Path(__file__).with_name("tiny.toml")
 PAIRS = list(Demo("valid").pairs())[:60]
@@ -50,7 +53,7 @@ def test_every_form_of_a_corpus_trains_the_same_model(cli):
 
 
 def test_every_pair_left_out_is_counted(cli):
-    rare = "".join(map(chr, range(0x4E00, 0x5000)))
+    rare = "".join(map(chr, range(0xAC00, 0xAE00)))
     unfit = [("", "Leer"), ("", ""), ("a " * 40, "b " * 40), ("a " * 20, "b"), (rare, "b")]
     write_aligned("corpus", [*PAIRS, *unfit])
     assert "no usable pair" in run(cli, "corpus", max_words=30, max_tokens=3, status=2).err
@@ -60,6 +63,52 @@ def test_every_pair_left_out_is_counted(cli):
     skipped = {why: n for why, n in summary["counts"].items() if why.startswith("skipped")}
     assert list(skipped.values()) == [1] * 5
     assert all(why in done.err for why in skipped)
+
+
+@pytest.mark.parametrize(
+    "target", ["那只老狗今天看见了一只小猫。", "ねこがいぬをみています。", "วันนี้สุนัขเห็นแมวตัวเล็ก"]
+)
+def test_characters_count_as_words_in_scripts_without_spaces(target):
+    cleaning = Cleaning(max_words=256, max_word_ratio=9)
+    assert cleaning.fault("Today the old dog sees a small cat behind the house.", target) is None
+    assert cleaning.fault("Yes.", target) == "one side over 9 times as long"
+
+
+def test_two_tokenizers_of_one_name_do_not_share_cached_ids(tmp_path):
+    def source_ids(run, learnt_from):
+        context = rcp.Context(1, tmp_path / run, print)
+        settings = ParallelText(learnt_from, "demo://grammar:valid", vocab_size=400)
+        data = settings.build_data(context)
+        ids = data.split("valid").encoded.sources[0].tolist()
+        assert ids == data.vocabulary.encode([PAIRS[0][0]])[0]
+        return ids
+
+    assert source_ids("a", "demo://grammar:valid") != source_ids("b", "demo://grammar:test")
+
+
+def test_a_run_keeps_its_merges_and_never_replaces_them(tmp_path):
+    (tmp_path / "assets").mkdir()
+    (tmp_path / "assets/dict.txt").write_text("ab 1\n")
+    codes = tmp_path / "code"
+
+    def encode():
+        settings = ParallelText("unread", bpe_codes=str(codes))
+        data = settings.build_data(rcp.Context(1, tmp_path / "assets", print))
+        return data.vocabulary.encode(["ab"])
+
+    codes.write_text("#version: 0.2\na b</w>\n")
+    assert encode() == [[4, 2]]
+    codes.write_text("#version: 0.2\nb a</w>\n")
+    with pytest.raises(rcp.InputError, match="differs from the run's own merges"):
+        encode()
+    codes.unlink()
+    assert encode() == [[4, 2]]
+
+
+@pytest.mark.parametrize(("language", "text"), [("en", "it's"), ("de", "it 's")])
+def test_output_is_detokenised_by_its_languages_rules(tmp_path, language, text):
+    (tmp_path / "dict.txt").write_text("it 1\n&apos;s 1\n")
+    assert Dictionary(tmp_path / "dict.txt", None, ("fr", language)).decode([[4, 5]]) == [text]
 
 
 def test_unequal_line_counts_are_refused_with_both(cli):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import assert_same_run, checkpoints, losses, result, rows, wait_until
+from rcp_text.grammar import Demo
 
 TINY = Path(__file__).with_name("tiny.toml")
 RUN = ("run", TINY, "--profile=demo")
@@ -64,6 +65,22 @@ def test_the_layout_does_not_change_the_experiment(cli, processes, micro_batch_t
         assert [row[key] for row in rows("cut")] == [row[key] for row in rows("one")]
     scores = result("one")["metrics"]["valid"]
     assert result("cut")["metrics"]["valid"] == pytest.approx(scores, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_seven_pairs_score_alike_on_one_and_three_processes(cli):
+    pairs = list(Demo("valid").pairs())[:7]
+    Path("valid.tsv").write_text("".join(f"{en}\t{de}\n" for en, de in pairs))
+    settings = {"data.valid": "valid.tsv", "kernels.use": "plain", "train.max_steps": 40}
+    # So little training earns a score above 0 only on characters.
+    settings |= {"optimizer.lr": 0.02, "generate.max_tokens": 12, "evaluate.tokenize": "char"}
+    cli(*RUN, "--out=one", set=settings)
+    cli.process(*RUN, "--out=three", "-n3", set=settings)
+    one, three = result("one"), result("three")
+    assert one["data"]["valid"]["examples"] == three["data"]["valid"]["examples"] == 7
+    assert one["metrics"]["valid"]["bleu"] == three["metrics"]["valid"]["bleu"] > 0
+    assert one["samples"] == three["samples"]
+    assert len({sample["output"] for sample in one["samples"]}) > 1
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

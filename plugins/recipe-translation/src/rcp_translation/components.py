@@ -98,7 +98,7 @@ class ParallelText:
     batch_multiple: int = 8
     """A bucket's rows are cut back to a multiple of this."""
     max_words: int = 256
-    """Training skips a pair with a longer side."""
+    """Training skips a pair with a longer side. In scripts without spaces, characters count."""
     max_word_ratio: float = 9.0
     """Training skips a pair with one side over this many times as long as the other."""
     max_tokens: int = 1024
@@ -142,15 +142,13 @@ class BeamSearch:
     """Live hypotheses for each sentence."""
     length_penalty: float = 1.0
     """A finished score is divided by the length to this power."""
-    unk_penalty: float = 0.0
-    """Subtracted from the log-probability of the unknown token."""
     min_tokens: int = 1
     """The shortest translation."""
     max_tokens: int = 200
     """The longest translation is this, plus `max_token_ratio` times the source's length."""
     max_token_ratio: float = 0.0
     """See `max_tokens`. No translation exceeds 1,023 tokens."""
-    batch_tokens: int = 4096
+    batch_tokens: int = rcp.operational(4096)
     """Source tokens decoded at once: a cap on memory."""
 
     def __post_init__(self) -> None:

@@ -11,20 +11,20 @@ from pathlib import Path
 
 import rcp
 from rcp_text import tokenizer
-from rcp_text.cache import write_whole
 from rcp_text.lines import read_lines
 from rcp_text.pairs import Corpus, Pair
 from rcp_translation import SPECIALS
 from rcp_translation.binarized import Binarized, find_corpus
 from rcp_translation.components import ParallelText
+from rcp_translation.moses import read_merges
 from rcp_translation.prepare import Cleaning, Encoded, encode, usable_pairs
 from rcp_translation.splits import Pairs
 from rcp_translation.vocabulary import (
     CODES_FILE,
     DICTIONARY_FILE,
     Bpe,
+    Codec,
     Dictionary,
-    Vocabulary,
     read_symbols,
 )
 
@@ -41,7 +41,7 @@ class ParallelData:
         return len(self._dictionary.symbols) if self._dictionary else self._settings.vocab_size
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Codec:
         if self._dictionary:
             return self._dictionary
         if self._settings.bpe_codes:
@@ -148,13 +148,25 @@ class ParallelData:
                 return None
             file = corpus.dictionaries[0]
             size = len(read_symbols(file))
-            write_whole(kept, file.read_bytes())
+            rcp.write_whole(kept, file.read_bytes())
             if size != settings.vocab_size:
                 self._context.log(f"{file} has {size:,} ids, which stand for data.vocab_size.")
-        given = Path(settings.bpe_codes) if settings.bpe_codes else None
-        merges = given or (codes if codes.exists() else None)
+        if settings.bpe_codes:
+            _keep_merges(Path(settings.bpe_codes), codes)
+        merges = codes if codes.exists() else None
         if not merges:
             self._context.log(
                 "Without data.bpe_codes, input must be tokenised and cut into pieces."
             )
         return Dictionary(kept, merges, (settings.source, settings.target))
+
+
+def _keep_merges(given: Path, kept: Path) -> None:
+    """Once the run has its copy, the given file may go."""
+    if not kept.exists():
+        rcp.write_whole(kept, f"{read_merges(given)}\n")
+    elif given.exists() and read_merges(given) != read_merges(kept):
+        raise rcp.InputError(
+            f"{given} differs from the run's own merges, {kept}",
+            "Unset data.bpe_codes, or start a new run.",
+        )

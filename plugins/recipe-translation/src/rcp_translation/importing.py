@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 import rcp
-from rcp_text.cache import write_whole
 from rcp_torch.foreign import load_foreign
 from rcp_translation import SPECIALS
 from rcp_translation.vocabulary import CODES_FILE, DICTIONARY_FILE, read_symbols
@@ -123,7 +122,7 @@ def _keep_vocabulary(path: Path, extra: Mapping[str, Any], size: int, context: r
             "Put its own dict.en.txt, and no other, in the same folder.",
         )
     lines = "".join(f"{symbol} 0\n" for symbol in fitting[0][len(SPECIALS) :])
-    write_whole(context.assets / DICTIONARY_FILE, lines.encode())
+    rcp.write_whole(context.assets / DICTIONARY_FILE, lines.encode())
     if len(codes := [file for file in nearby("code") if file.is_file()]) == 1:
         context.log(f"Taking the BPE merges from {codes[0]}.")
-        write_whole(context.assets / CODES_FILE, codes[0].read_bytes())
+        rcp.write_whole(context.assets / CODES_FILE, codes[0].read_bytes())

@@ -18,18 +18,22 @@ _ESCAPES = {
 _OPENING, _CLOSING, _QUOTES, _CURLY = set("€$([{"), set(",.?!:;\\%}])"), set("'\"“”`"), set("“”")
 
 
-def segmenter(codes: Path, language: str) -> Callable[[str], str]:
-    """From raw text to pieces, as the original prepared its test set."""
-    from sacremoses import MosesTokenizer
-    from subword_nmt.apply_bpe import BPE
-
+def read_merges(codes: Path) -> str:
     lines = list(read_lines(codes))
     for number, line in enumerate(lines, 1):
         if len(line.strip(" ").split(" ")) != 2:
             raise rcp.InputError(
                 f"{codes}:{number}: not a merge of two pieces", "Restore the file."
             )
-    tokenizer, bpe = MosesTokenizer(language), BPE(io.StringIO("\n".join(lines)))
+    return "\n".join(lines)
+
+
+def segmenter(codes: Path, language: str) -> Callable[[str], str]:
+    """From raw text to pieces, as the original prepared its test set."""
+    from sacremoses import MosesTokenizer
+    from subword_nmt.apply_bpe import BPE
+
+    tokenizer, bpe = MosesTokenizer(language), BPE(io.StringIO(read_merges(codes)))
 
     def segment(text: str) -> str:
         words = tokenizer.tokenize(text.replace("’", "'"), aggressive_dash_splits=True)
@@ -40,6 +44,16 @@ def segmenter(codes: Path, language: str) -> Callable[[str], str]:
 
 def join_pieces(text: str) -> str:
     return f"{text} ".replace("@@ ", "").rstrip()
+
+
+def detokenizer(language: str) -> Callable[[str], str]:
+    """For German it is the original's own, on which its scores rest."""
+    if language == "de":
+        return detokenize
+    from sacremoses import MosesDetokenizer
+
+    rules = MosesDetokenizer(language)
+    return lambda line: rules.detokenize(line.split())
 
 
 def detokenize(line: str) -> str:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from rcp_text.batching import chunks
 from rcp_text.cache import cached, content_digest, digest
 from rcp_text.pairs import Corpus, Pair
 from rcp_text.sequences import Sequences, SequenceWriter
-from rcp_text.tokenizer import chunks
 from rcp_translation.binarized import Binarized
-from rcp_translation.vocabulary import Vocabulary
+from rcp_translation.vocabulary import Codec
 
 _CHUNK_PAIRS = 4000
 _LONGEST_WORD = 1000
+# Thai, Lao, Tibetan and Burmese; Khmer; kana; Chinese characters.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\uff66-\uff9f"
+    "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]"
+)
 
 EncodedPair = tuple[list[int], list[int]]
 
@@ -29,7 +35,7 @@ class Cleaning:
     max_word_ratio: float
 
     def fault(self, source: str, target: str) -> str | None:
-        words = source.split(), target.split()
+        words = _words(source), _words(target)
         fewer, more = sorted(map(len, words))
         if not fewer:
             return "an empty side"
@@ -43,11 +49,16 @@ class Cleaning:
         return None
 
 
+def _words(text: str) -> list[str]:
+    """In a script without spaces, each character counts as a word."""
+    return (text if text.isascii() else _UNSPACED.sub(r" \g<0> ", text)).split()
+
+
 @dataclass(frozen=True)
 class Encoded:
     sources: Sequences
     targets: Sequences
-    vocabulary: Vocabulary
+    vocabulary: Codec
     skipped: dict[str, int]
     fingerprint: str
 
@@ -67,7 +78,7 @@ def usable_pairs(
 def encode(
     corpus: Corpus | Binarized,
     cleaning: Cleaning | None,
-    vocabulary: Vocabulary,
+    vocabulary: Codec,
     vocab_size: int,
     log: Callable[[str], None],
 ) -> Encoded:
@@ -98,7 +109,7 @@ def encode(
     return Encoded(sources, targets, vocabulary, **about)
 
 
-def _from_text(pairs: Iterator[Pair], vocabulary: Vocabulary) -> Iterator[EncodedPair]:
+def _from_text(pairs: Iterator[Pair], vocabulary: Codec) -> Iterator[EncodedPair]:
     for chunk in chunks(pairs, _CHUNK_PAIRS):
         sources, targets = zip(*chunk, strict=True)
         yield from zip(

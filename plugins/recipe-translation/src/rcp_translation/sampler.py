@@ -12,11 +12,11 @@ from rcp_text.batching import Batches
 from rcp_text.sequences import Sequences
 from rcp_torch.device import to_device
 from rcp_torch.packing import Packing
-from rcp_translation import EOS, PAD, UNK
+from rcp_translation import EOS, PAD
 from rcp_translation.components import BeamSearch
 from rcp_translation.decoding import CachedDecoder
 from rcp_translation.model import EncoderDecoder
-from rcp_translation.vocabulary import Vocabulary
+from rcp_translation.vocabulary import Codec
 
 _LONGEST = 1023
 _GROUP = 32
@@ -30,7 +30,7 @@ class Hypothesis:
 
 
 def translate(
-    model: EncoderDecoder, vocabulary: Vocabulary, prompts: Sequence[str], settings: BeamSearch
+    model: EncoderDecoder, vocabulary: Codec, prompts: Sequence[str], settings: BeamSearch
 ) -> list[str]:
     """A blank line stays blank."""
     sentences = Sequences.of(vocabulary.encode(prompts))
@@ -64,7 +64,6 @@ def beam_search(
     for step in range(_LONGEST + 1):
         log_p = decoder.advance(tokens[:, -1]).unflatten(0, scores.shape)
         log_p[..., PAD] = -torch.inf
-        log_p[..., UNK] -= settings.unk_penalty
         if full := [row for row, sentence in enumerate(active) if step == limits[sentence]]:
             log_p[full, :, :EOS] = log_p[full, :, EOS + 1 :] = -torch.inf
         best, parents, symbols = _best_extensions(log_p, scores, 2 * beams)

@@ -16,7 +16,7 @@ from rcp_translation import EOS, SPECIALS, UNK, moses
 DICTIONARY_FILE, CODES_FILE = "dict.txt", "bpe.codes"
 
 
-class Vocabulary(Protocol):
+class Codec(Protocol):
     fingerprint: str
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
@@ -58,10 +58,14 @@ class Dictionary:
         return [[*(self._ids.get(symbol, UNK) for symbol in text.split()), EOS] for text in texts]
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        return [moses.detokenize(moses.join_pieces(self.spell(row))) for row in rows]
+        return [self._detokenizer(moses.join_pieces(self.spell(row))) for row in rows]
 
     def spell(self, ids: Sequence[int]) -> Segmented:
         return Segmented(" ".join(self.symbols[number] for number in ids if number != EOS))
+
+    @cached_property
+    def _detokenizer(self) -> Callable[[str], str]:
+        return moses.detokenizer(self._languages[1])
 
     @cached_property
     def _segmenters(self) -> list[Callable[[str], str]]:

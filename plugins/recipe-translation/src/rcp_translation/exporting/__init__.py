@@ -16,13 +16,13 @@ from rcp_translation import EOS, SPECIALS
 from rcp_translation.batch import Batch
 from rcp_translation.exporting import ctranslate2_layout, tokenizer, transformers_layout
 from rcp_translation.model import EncoderDecoder
-from rcp_translation.vocabulary import Dictionary, Vocabulary
+from rcp_translation.vocabulary import Codec, Dictionary
 
 _LAYOUTS = {"transformers": transformers_layout, "ctranslate2": ctranslate2_layout}
 _TOLERANCE = 2e-3
 
 
-def export(model: EncoderDecoder, vocabulary: Vocabulary, format: str | None, folder: Path) -> str:
+def export(model: EncoderDecoder, vocabulary: Codec, format: str | None, folder: Path) -> str:
     name = format or "transformers"
     if name not in _LAYOUTS:
         raise rcp.InputError(

@@ -10,12 +10,12 @@ from tokenizers import models, normalizers, pre_tokenizers, processors
 
 import rcp
 from rcp_translation import EOS, PAD, SPECIALS, UNK
-from rcp_translation.vocabulary import CODES_FILE, Bpe, Dictionary, Segmented, Vocabulary
+from rcp_translation.vocabulary import CODES_FILE, Bpe, Codec, Dictionary, Segmented
 
 _TRIAL = "  Two  men read </s> in a café: 3½ Bücher. "
 
 
-def write(vocabulary: Vocabulary, folder: Path) -> None:
+def write(vocabulary: Codec, folder: Path) -> None:
     import transformers
 
     if isinstance(vocabulary, Dictionary):
