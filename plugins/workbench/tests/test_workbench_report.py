@@ -53,7 +53,7 @@ def test_thinning_keeps_the_ends_the_spikes_and_the_gaps(values):
 def test_a_paper_run_is_shown_beside_the_published_score_with_its_departures(cli):
     small = rcp.read_recipe(TINY, profile="demo").settings
     settings = {f"{t}.{k}": v for t in ("model", "data", "generate") for k, v in small[t].items()}
-    settings |= {"train.max_steps": 1, "data.test": "demo://valid", "kernels.use": "plain"}
+    settings |= {"train.max_steps": 1, "data.test": "demo://grammar:valid", "kernels.use": "plain"}
     run = rcp.run("wmt_big", profile="paper", out="run", set=settings)
     rows = table_rows(page_of(cli, "run").partition('class="paper"')[2])
     published, ours = rows["test.bleu_uncased"]
@@ -149,7 +149,9 @@ def test_the_page_in_a_browser(cli, browser):
 
     best = next(group for group in compared(cli, "runs")["groups"] if group["best"])
     assert (
-        page.locator(".best").inner_text().startswith(f"{best['scores']['valid.loss']['mean']:.4f}")
+        page.locator(".best")
+        .inner_text()
+        .startswith(f"{best['metrics']['valid.loss']['mean']:.4f}")
     )
     titles = [title.strip() for title in page.locator("figcaption").all_inner_texts()]
     assert {"Learning rate", "Target tokens per second", "Validation quality"} <= set(titles)
