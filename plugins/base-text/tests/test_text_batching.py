@@ -46,7 +46,14 @@ def test_an_epoch_has_each_example_once_and_any_state_resumes(sizes, per_step, s
     assert list(islice(plan(stored), 5)) == steps[stop + 1 : stop + 6]
 
 
-def test_resuming_late_replays_nothing():
+def test_resuming_late_replays_nothing(monkeypatch):
+    generator = np.random.RandomState
+
+    def last_epoch_only(seed):
+        assert seed == [1, 10**9]
+        return generator(seed)
+
+    monkeypatch.setattr(np.random, "RandomState", last_epoch_only)
     late = {"epoch": 10**9, "done": 90}
     assert next(shuffled_rows(np.ones(100, int), 10, 1, late)).epochs == 10**9
 

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 import rcp
-from rcp_text.pretrained import kept_config, load_model
+from rcp_text.exporting import chosen_format
+from rcp_text.pretrained import has_tokenizer, kept_config, load_model
 
 KERNEL = "nobody/no-kernel"
 
@@ -28,6 +29,20 @@ def test_a_model_comes_in_fp32_with_its_report(folder):
     model, report = load_model("AutoModelForMaskedLM", str(folder))
     assert model.dtype == torch.float32
     assert "cls.predictions.bias" in report["missing_keys"]
+
+
+def test_a_tokenizers_settings_alone_are_no_tokenizer(folder):
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert not has_tokenizer(str(folder))
+    (folder / "vocab.json").write_text("{}")
+    assert has_tokenizer(str(folder))
+    assert has_tokenizer("owner/name")
+
+
+def test_a_misspelt_export_format_gets_the_nearest():
+    assert chosen_format(None, "first", "second") == "first"
+    with pytest.raises(rcp.InputError, match="Did you mean 'safetensors'"):
+        chosen_format("safetensor", "first")
 
 
 def test_a_pickle_that_names_a_class_is_refused_with_advice(folder):

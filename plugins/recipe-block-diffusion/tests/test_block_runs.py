@@ -9,7 +9,9 @@ import pytest
 import tokenizers
 
 import harness
+import rcp
 from rcp_block_diffusion.codec import Codec
+from rcp_block_diffusion.corpus import PromptedText
 from rcp_block_diffusion.news import News
 from rcp_text.rouge import Rouge
 from rcp_text.vocabulary import Vocabulary
@@ -65,8 +67,11 @@ def test_two_processes_see_the_same_noise_as_one(cli):
 @pytest.mark.parametrize("model", ["bd3lm", "mdlm", "autoregressive"])
 def test_a_baseline_needs_only_another_model_table(cli, model):
     table = f'{{use="{model}", layers=1, hidden_size=16, heads=2, kv_heads=1, head_size=16}}'
-    cli(*TINY, "--out", "run", set={"model": table, "generate.max_tokens": 32})
-    assert harness.losses("run")[-1] < harness.losses("run")[0]
+    settings = {"train.eval_every": 4, "train.ema_decay": 0.1, "evaluate.valid_examples": 0}
+    cli(*TINY, "--out", "run", set={"model": table, "generate.max_tokens": 32, **settings})
+    # Validation draws the same noise each time, unlike training.
+    halfway, *_, last = harness.rows("run", "valid")
+    assert last["loss"] < halfway["loss"]
     assert cli("generate", "run", input=REPORT + "\n").out.count("\n") == 2
 
 
@@ -108,6 +113,7 @@ def test_data_without_a_target_is_refused(cli):
         ("model.head_size", 7),
         ("model.shared_kv", True),
         ("data.valid", "demo://news:dev"),
+        ("data.valid", ["demo://news:valid", "demo://grammar:valid"]),
         ("data.vocab_size", 100),
         ("generate.threshold", 1.5),
         ("loss.min_noise", 0),
@@ -132,8 +138,33 @@ def test_the_mask_token_is_appended_if_absent_and_never_comes_from_text(cli):
     assert codec.text(ids).replace(" ", "") == "a<gap>b<|endoftext|>"
 
 
+def test_demo_locations_can_be_listed():
+    corpus = PromptedText(("demo://news:valid", "demo://news:test")).corpus("train")
+    assert [*corpus.pairs()] == [*News(["valid"]).pairs(), *News(["test"]).pairs()]
+
+
+def test_two_tokenizers_of_one_name_share_no_ids(tmp_path):
+    (file := tmp_path / "pairs.jsonl").write_text('{"source": "banana", "target": "banana"}')
+    lengths = []
+    for word in ("banana", "cherry"):
+        shutil.rmtree(tmp_path / "assets", ignore_errors=True)
+        context = rcp.Context(1, tmp_path / "assets", print)
+        shards = [lambda word=word: [word] * 2]
+        Vocabulary.learnt(shards, word, 300, {"eos": "</s>"}, ("$A", "$A $B"), context)
+        lengths.append(len(PromptedText(str(file)).build_data(context).split("train").targets[0]))
+    assert lengths == [2, 8]
+
+
+def test_the_samplers_batch_size_does_not_change_what_is_best(cli):
+    settings = {"train.best": "max valid.rouge1", "train.eval_every": 1, "train.max_steps": 2}
+    cli(*TINY, "--out", "run", "--stop-after", 1, set=settings)
+    before = harness.checkpoints("run")[-1]
+    assert "generate.max_tokens" in (state := "".join(f.read_text() for f in before.glob("*.json")))
+    assert "generate.batch_size" not in state
+
+
 def test_no_demo_story_is_in_two_splits():
-    train, valid, test = ({s for _, s in News(name).pairs()} for name in ("train", "valid", "test"))
+    train, valid, test = ({s for _, s in News([n]).pairs()} for n in ("train", "valid", "test"))
     assert len(train | valid | test) == len(train) + len(valid) + len(test)
 
 

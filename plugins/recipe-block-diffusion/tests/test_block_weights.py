@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tomllib
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +18,11 @@ import harness
 import rcp
 from rcp_block_diffusion.batch import Batch
 from rcp_block_diffusion.components import Autoregressive, E2d2
+from rcp_block_diffusion.corpus import PromptedText
 from rcp_block_diffusion.exporting import their_name
 from rcp_block_diffusion.loss import Denoising
 from rcp_block_diffusion.shape import Shape
+from rcp_text.vocabulary import Vocabulary
 from rcp_torch.ops import Ops
 
 TINY = ("run", Path(__file__).with_name("tiny.toml"), "--profile", "demo")
@@ -40,9 +43,15 @@ def pretrained(folder, kind="Qwen3", **changes):
     return model.eval()
 
 
+def tokenizer_in(folder):
+    context = rcp.Context(1, Path("learnt"), print)
+    specials, template = {"eos": "<|endoftext|>"}, ("$A", "$A $B")
+    Vocabulary.learnt([PROMPTS.split], PROMPTS, 300, specials, template, context).export(folder)
+
+
 def built(settings, vocab_size, tmp_path):
-    data = type("Data", (), {"vocab_size": vocab_size})
     context = rcp.Context(1, tmp_path / "assets", lambda line: None)
+    data = PromptedText("unread", tokenizer="unread", vocab_size=vocab_size).build_data(context)
     return settings.build_model(data, Ops(), context, fresh=True).eval()
 
 
@@ -106,9 +115,19 @@ def test_each_stack_takes_the_chosen_layers(tmp_path, settings, encoder, decoder
 
 def test_a_run_from_a_pretrained_folder_outlives_the_folder(cli):
     pretrained("base")
+    tokenizer_in("base")
     cli(*TINY, "--out", "run", set={"model.pretrained": "base", "model.tied": True})
     shutil.rmtree("base")
     assert cli("generate", "run", input=PROMPTS).out.count("\n") == 2
+
+
+def test_pretrained_weights_never_meet_a_newly_learnt_tokenizer(cli):
+    pretrained("base")
+    settings = {"model.pretrained": "base", "data.valid": "none", "train.max_steps": 1}
+    assert "Set data.tokenizer" in cli(*TINY, "--out", "run", set=settings, status=2).err
+    tokenizer_in("own")
+    cli(*TINY, "--out", "run", set={**settings, "data.tokenizer": "own"})
+    assert Vocabulary(Path("run/assets/tokenizer")).size == Vocabulary(Path("own")).size
 
 
 @pytest.mark.parametrize(
@@ -121,6 +140,7 @@ def test_a_run_from_a_pretrained_folder_outlives_the_folder(cli):
 )
 def test_an_unfit_pretrained_model_is_refused(cli, changes, cause):
     pretrained("base", **changes)
+    tokenizer_in("base")
     assert cause in cli(*TINY, set={"model.pretrained": "base"}, status=2).err
 
 
@@ -134,7 +154,7 @@ def test_a_model_from_the_hub_brings_its_layers_and_tokenizer(cli, tmp_path):
     assert_same_logits(built(Autoregressive(pretrained=name, layers=30), 49_152, tmp_path), theirs)
     settings = {"model.pretrained": name, "model.tied": True, "train.max_steps": 2}
     settings |= {"data.valid": "none", "data.vocab_size": 49_152}
-    assert "Set data.vocab_size = 49153" in cli(*TINY, set=settings, status=2).err
+    assert "--set data.vocab_size=49153" in cli(*TINY, set=settings, status=2).err
     cli(*TINY, "--out", "run", set={**settings, "data.vocab_size": 49_153})
     assert harness.result("run")["skipped_steps"] == 0
 
@@ -153,6 +173,12 @@ def test_a_trainers_checkpoint_gives_its_moving_average(cli, swapped):
     cli("import", "e2d2_cnn", "a.pt", "--out", "run")
     assert harness.tensors("run") == expected
     assert recipe_of("run")["model"]["encoder_mask"] == "original"
+
+
+def test_a_models_recorded_name_is_the_one_in_recipes_whatever_its_class_is_called():
+    for point in entry_points(group="rcp.model"):
+        if point.module == E2d2.__module__:
+            assert point.name == type("Renamed", (point.load(),), {}).USE
 
 
 def test_a_tied_hub_export_takes_its_depth_from_the_configuration(cli):
@@ -180,6 +206,7 @@ class Payload:
         ({"backbone.decoder.lm_head.weight": torch.ones(300, 16)}, "differs from the embedding"),
         ({"state": [1]}, "holds no weights by name"),
         ({"hook": Payload()}, "could run code"),
+        ({"hook": Payload()}, "save its tensors alone"),
     ],
 )
 def test_a_faulty_checkpoint_is_refused(cli, changes, cause):

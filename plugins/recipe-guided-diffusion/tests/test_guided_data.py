@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import islice
+from itertools import islice, permutations
 
 import pytest
 
@@ -85,13 +85,13 @@ def test_a_first_line_that_is_taken_for_data_is_reported(data, tmp_path, capsys)
     assert "a.tsv has no header with 'paraphrase' and 'text'" in capsys.readouterr().out
 
 
-def test_unusable_pairs_are_dropped_and_counted(data, tmp_path):
+def test_unusable_pairs_are_skipped_and_counted(data, tmp_path):
     path = table(tmp_path / "a.tsv", [*PAIRS, ("ann", "Hi.", "ha " * 30), ("ann", " ", "Hi.")])
     split = data(path, styles=("bob",)).split("train")
     assert split.summary.examples == 3
     assert split.summary.counts == {
-        f"dropped for over {TOKENS} tokens": 1,
-        "dropped for an empty side": 1,
+        f"skipped for over {TOKENS} tokens": 1,
+        "skipped for an empty side": 1,
         "in none of data.styles": 2,
     }
     assert split.load([0, 1], [0, 0]).style.tolist() == [-1, 0]
@@ -128,7 +128,7 @@ def test_files_take_turns_and_the_plan_resumes_anywhere(data, tmp_path):
         ([("id", "a", "b", "label")], {}, r"a\.tsv:1: 4 column\(s\), not 2 or 3"),
         ([("paraphrase", "original"), ("a", "b")], {}, "expected a header"),
         (PAIRS, {"source": "a", "target": "b"}, "expected a header"),
-        (PAIRS, {"sequence_tokens": 6}, "no usable pair; 3 dropped for over 6"),
+        (PAIRS, {"sequence_tokens": 6}, "no usable pair; 3 skipped for over 6"),
         (PAIRS, {"styles": ("ann", "eve")}, "style 'eve'.* has: ann, bob"),
         (PAIRS, {"vocab_size": 300}, "data.vocab_size=400"),
     ],
@@ -136,6 +136,29 @@ def test_files_take_turns_and_the_plan_resumes_anywhere(data, tmp_path):
 def test_faults_are_named(data, tmp_path, rows, settings, message):
     with pytest.raises(rcp.InputError, match=message):
         data(table(tmp_path / "a.tsv", rows), **settings).split("train")
+
+
+def test_a_plan_does_not_resume_with_other_turns(data, tmp_path):
+    path = table(tmp_path / "a.tsv", PAIRS)
+    choices = [([path], False), ([path], True), ([path, path], True)]
+    splits = [data(files, alternate=alternate).split("train") for files, alternate in choices]
+    for old, new in permutations(splits, 2):
+        with pytest.raises(rcp.InputError, match=r"data\.alternate"):
+            new.plan(next(old.plan(None)).state)
+
+
+def test_a_run_without_pairs_is_told_what_to_give(tmp_path):
+    with pytest.raises(rcp.SettingError, match="is empty"):
+        ParaphrasePairs(()).check_inputs()
+    with pytest.raises(rcp.InputError, match="rcp paraphrase"):
+        ParaphrasePairs().build_data(rcp.Context(1, tmp_path, print)).split("train")
+
+
+def test_two_tokenizers_of_one_name_share_no_ids(data, tmp_path):
+    path = table(tmp_path / "a.tsv", [("a", "b")])
+    first = everything(data(path).split("train"))
+    shutil.rmtree(tmp_path / "assets")
+    assert everything(data(path).split("train")) != first
 
 
 def test_a_tokenised_folder_must_suit_the_run(data, tmp_path):

@@ -59,6 +59,10 @@ def test_resumed_equals_unbroken_with_dropout_and_ema(cli):
     assert result("broken")["samples"] == result("whole")["samples"]
 
 
+def test_a_limited_validation_says_so(guided_run):
+    assert result(guided_run)["scorer"]["similarity"].endswith("valid_examples:6")
+
+
 def test_micro_batches_do_not_change_the_noise(cli, guided_run):
     cli(*RUN, "small", set={"train.micro_batch_tokens": 280})
     assert losses("small") == pytest.approx(losses(guided_run), rel=1e-5)
@@ -165,10 +169,11 @@ def test_an_imported_checkpoint_stands_alone(cli, checkpoint):
 
 def test_import_refuses_pickled_code_and_plain_roberta(cli, checkpoint):
     arguments = ("import", "paraguide", checkpoint, "--out", "run")
-    torch.save({"weight": shutil.rmtree}, checkpoint / "timestep_layer.pt")
-    assert "could run code" in cli(*arguments, status=2).err
-    torch.save({"weight": shutil.rmtree}, checkpoint / "pytorch_model.bin")
-    assert "could run code" in cli(*arguments, status=2).err
+    for name in ("timestep_layer.pt", "pytorch_model.bin"):
+        torch.save({"weight": shutil.rmtree}, checkpoint / name)
+        said = cli(*arguments, status=2).err
+        assert "could run code" in said
+        assert "save its tensors alone" in said
     (checkpoint / "timestep_layer.pt").unlink()
     assert "model.pretrained" in cli(*arguments, status=2).err
 
@@ -180,6 +185,12 @@ def test_an_export_imports_again_and_its_guide_steers_alike(cli, guided_run):
     assert "no guide of its own" in cli("generate", "again", input=LINES, set=STEERED, status=2).err
     settings = {**STEERED, "generate.classifier": "exported/guide"}
     assert cli("generate", "again", input=LINES, set=settings).out == steered
+
+
+@pytest.mark.slow
+def test_an_export_prints_one_line_whatever_else_is_installed(cli, guided_run):
+    outcome = cli.process("export", guided_run, "--out", "exported")
+    assert (outcome.out, outcome.err.count("\n")) == ("", 1)
 
 
 def test_the_glue_recipe_makes_a_guide_from_an_export(cli, guided_run, tmp_path):

@@ -1,6 +1,7 @@
 """Rows, masks, the learnt tokenizer and shards."""
 
 import json
+import shutil
 from collections import Counter
 from itertools import islice
 
@@ -18,7 +19,7 @@ from rcp_masked_lm.wordpiece import learn_pieces
 from rcp_text.sequences import Sequences
 
 CLS, SEP, MASK = 2, 3, 4
-MASKING = Masking(0.15, 20, CLS, SEP, MASK, 10_000)
+MASKING = Masking(0.15, CLS, SEP, MASK, 10_000)
 ARTICLES = [["The river runs.", "A bird waits by the river."], ["Rain falls on the old road."]]
 
 
@@ -57,7 +58,7 @@ def write_shard(path, marks, **changes):
 def test_a_row_is_masked_by_berts_rule_and_by_its_own_seed_alone(rows):
     alone = [corrupt([size], [seed]) for size, seed in rows]
     for (size, _), row in zip(rows, alone, strict=True):
-        assert len(row.places) == min(20, max(1, round(0.15 * (size + 2))))
+        assert len(row.places) == max(1, round(0.15 * (size + 2)))
         assert 0 < row.places.min() <= row.places.max() <= size
         restored = row.ids.copy()
         restored[row.places] = row.targets
@@ -123,7 +124,19 @@ def test_bad_records_are_refused_or_counted(split, tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"text": "a b a b"}\n{"text": null}\n')
     with pytest.raises(rcp.InputError, match=r"a\.jsonl:2"):
         split(train=file)
-    assert split(train=file, max_bad_records=1).summary.counts["bad records skipped"] == 1
+    lenient = split(train=file, max_bad_records=1).summary
+    assert lenient.counts["bad records skipped"] == 1
+    assert split(train=file, max_bad_records=5).summary == lenient
+    with pytest.raises(rcp.InputError, match=r"a\.jsonl:2"):
+        split(train=file)
+
+
+def test_two_tokenizers_of_one_name_share_no_ids(split, tmp_path):
+    (text := tmp_path / "a.txt").write_text("a")
+    for pieces, expected in (("a\nb", 5), ("b\na", 6)):
+        (file := tmp_path / "vocab.txt").write_text(f"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n{pieces}")
+        assert split(train=text, tokenizer=str(file)).rows[0].tolist() == [expected]
+        shutil.rmtree(tmp_path / "assets")
 
 
 def test_the_unigram_loss_comes_from_the_training_counts(split, tmp_path):
@@ -132,6 +145,15 @@ def test_the_unigram_loss_comes_from_the_training_counts(split, tmp_path):
     size = split(train=train).vocabulary.size
     batch = split("valid", train=train, valid=valid).load([0], [1])
     assert batch.unigram_nll.tolist() == pytest.approx([-np.log((3 + 1) / (4 + size))])
+
+
+def test_the_training_counts_are_cached_and_never_an_asset(split, tmp_path, monkeypatch):
+    monkeypatch.setenv("RCP_CACHE", str(tmp_path / "cache"))
+    (text := tmp_path / "a.txt").write_text("a a a b")
+    split(train=text)
+    assert [path.name for path in (tmp_path / "assets").iterdir()] == ["tokenizer"]
+    shutil.rmtree(tmp_path / "cache")
+    assert split("valid", train=text, valid=text).load([0], [1]).unigram_nll is None
 
 
 def test_an_epoch_visits_every_row_of_every_shard_and_resumes_anywhere(split, tmp_path):
@@ -164,6 +186,7 @@ def test_an_epoch_visits_every_row_of_every_shard_and_resumes_anywhere(split, tm
         ({"masked_lm_ids": [[9.5, 0, 0]]}, "holds float64"),
         ({"masked_lm_ids": [[100, 0, 0]]}, "row 0: an id is not below 100"),
         ({"masked_lm_positions": [[4, 0, 0]]}, "not in the row"),
+        ({"masked_lm_positions": [[0, 0, 0]]}, "no masked position"),
         ({"input_mask": [[0, 1, 1, 1, 1]]}, "ones, then zeros"),
         ({"segment_ids": [[0, 2, 0, 0, 0]]}, "not 0 or 1"),
     ],

@@ -2,16 +2,20 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
+import torch
 
 import rcp
 from harness import losses, result, tensors
 from rcp_masked_lm.glue.components import Glue, LabelledText
 from rcp_masked_lm.glue.reading import examples, found_labels
 from rcp_masked_lm.glue.scoring import measure
+from rcp_masked_lm.vocabulary import wrapping
 
 TINY, TINY_GLUE = (Path(__file__).with_name(name) for name in ("tiny.toml", "tiny_glue.toml"))
 PLAIN = {"kernels.use": "plain"}
@@ -56,6 +60,16 @@ def own(tmp_path, written, **settings):
     lines = (json.dumps({"text": "a", "label": label}) for label in written)
     (file := tmp_path / "own.jsonl").write_text("\n".join(lines))
     return read(LabelledText(train=str(file), **settings))
+
+
+def letters(tmp_path, order="abcd", **settings):
+    """Data whose tokenizer has one piece for each letter, from id 5 on."""
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *order]
+    (vocabulary := tmp_path / "vocab.txt").write_text("\n".join(pieces))
+    (file := tmp_path / "own.tsv").write_text("text\tlabel\na\tyes\nb\tno\n")
+    shutil.rmtree(tmp_path / "assets", ignore_errors=True)
+    settings = LabelledText(train=str(file), tokenizer=str(vocabulary), **settings)
+    return settings.build_data(rcp.Context(1, tmp_path / "assets", print))
 
 
 @pytest.fixture
@@ -135,6 +149,40 @@ def test_own_labels_become_numbers(written, settings, classes, numbers, tmp_path
 def test_doubtful_labels_are_refused(written, settings, cause, tmp_path):
     with pytest.raises(rcp.InputError, match=cause):
         own(tmp_path, written, **settings)
+
+
+def test_two_tokenizers_of_one_name_share_no_ids(tmp_path):
+    assert [letters(tmp_path, order).split("train").ids[0][1] for order in ("ab", "ba")] == [5, 6]
+
+
+@pytest.mark.parametrize("tokens", [8, 9])
+@pytest.mark.parametrize("roberta", [False, True])
+def test_texts_are_cut_as_the_library_cuts_them_with_no_pile_of_overflow(tokens, roberta, tmp_path):
+    data = letters(tmp_path, sequence_tokens=tokens)
+    stock = wrapping(data.vocabulary)
+    stock.enable_truncation(tokens)
+    if roberta:
+        processor = tokenizers.processors.RobertaProcessing(("[SEP]", 3), ("[CLS]", 2))
+        stock.post_processor = data.tokenizer.post_processor = processor
+    texts = [[" ".join((pair * size)[:size]) for size in (*range(11), 40)] for pair in ("ab", "cd")]
+    for rows in (list(product(*texts)), list(product(texts[0]))):
+        for row, ours in zip(rows, data.encode(rows), strict=True):
+            theirs = stock.encode(*row)
+            assert (ours.ids, ours.type_ids) == (theirs.ids, theirs.type_ids), row
+            assert bool(ours.overflowing) == bool(theirs.overflowing)
+            assert len(ours.overflowing) <= 3
+
+
+def test_a_pretrained_pickle_that_names_a_class_is_refused(tune, cli, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.BertConfig(vocab_size=16, **sizes).save_pretrained("base")
+    letters(tmp_path).vocabulary.export(Path("base"))
+    torch.save({"saved_at": Path("a")}, "base/pytorch_model.bin")
+    said = tune("run", origin="base", status=2).err
+    assert "could run code" in said
+    assert "save its tensors alone" in said
 
 
 def test_the_metrics_are_glues():
@@ -224,7 +272,7 @@ def test_distilbert_starts_from_its_weights_and_resumes_exactly(tune):
         shutil.rmtree(folder)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_processes_agree_with_one(tune, pairs, cli):
     tune("one", **pairs)
     tune("two", "-n2", command=cli.process, **pairs)

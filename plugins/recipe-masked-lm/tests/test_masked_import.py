@@ -73,6 +73,7 @@ def test_an_encoder_alone_gets_a_head_and_a_warning(original, imported):
         ({f"{LAYER}.attention.output.LayerNorm.weight": torch.ones(8)}, {}, "a stock BERT"),
         ({"classifier.weight": torch.ones(2, 8)}, {}, "also has classifier.weight"),
         ({"saved_at": Path("a")}, {}, "could run code"),
+        ({"saved_at": Path("a")}, {}, "save its tensors alone"),
     ],
 )
 def test_another_network_is_refused(extra, config, cause, original, imported):

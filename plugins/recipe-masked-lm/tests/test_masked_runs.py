@@ -114,7 +114,7 @@ def test_masks_are_filled_without_the_training_data(run, cli):
     ("settings", "cause"),
     [
         ({"data.sequence_tokens": 65}, "only 64 positions"),
-        ({"data.tokenizer": "vocab.txt", "data.vocab_size": 16}, "Set data.vocab_size to 25"),
+        ({"data.tokenizer": "vocab.txt", "data.vocab_size": 16}, "--set data.vocab_size=25"),
         ({"data.tokenizer": "text.txt"}, "has no line [PAD]"),
         ({"data.train": ["text.txt", "a.hdf5"]}, "mixes shards with text"),
     ],

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import rcp
-from rcp_text.scoring import HasTexts, generated
+from rcp_text.scoring import HasTexts, generated, limit_note
 
 
 @dataclass(frozen=True)
@@ -17,10 +17,10 @@ class Bleu:
     tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
     """sacreBLEU's tokenizer."""
     valid_examples: int | None = None
-    """Decode only the first so many validation examples. The test data is always scored whole."""
+    """Decode only the first so many validation examples: none for 0. It never limits the test."""
 
     def __post_init__(self) -> None:
-        rcp.require_range(self, "valid_examples", above=0)
+        rcp.require_range(self, "valid_examples", at_least=0)
 
     @rcp.hookimpl
     def evaluate(
@@ -29,10 +29,13 @@ class Bleu:
         from sacrebleu.metrics.bleu import BLEU
 
         samples = generated(data, split, generate, self.valid_examples)
+        if not samples:
+            return rcp.Scores({})
+        note = limit_note(split, self.valid_examples, len(samples))
         outputs, references = [s.output for s in samples], [s.reference for s in samples]
         metrics, scorer = {}, {}
         for name, lowercase in (("bleu", False), ("bleu_uncased", True)):
             bleu = BLEU(lowercase=lowercase, tokenize=self.tokenize, force=True)
             metrics[name] = bleu.corpus_score(outputs, [references]).score
-            scorer[name] = f"sacreBLEU {bleu.get_signature()}"
+            scorer[name] = f"sacreBLEU {bleu.get_signature()}{note}"
         return rcp.Scores(metrics, scorer, samples[:5])

@@ -40,8 +40,8 @@ def content_digest(path: Path) -> str:
     except OSError as error:
         raise rcp.InputError(f"cannot read {path}: {error.strerror}", "Check the file.") from None
     if stat.st_size >= _REMEMBER_BYTES:
-        with contextlib.suppress(OSError):
-            write_whole(memo, found.encode())
+        with contextlib.suppress(rcp.RunError):
+            rcp.write_whole(memo, found)
     return found
 
 
@@ -85,20 +85,6 @@ def write_folder(folder: Path, fill: Callable[[Path], object]) -> None:
             raise rcp.RunError(f"cannot write {folder}: {error}", "Free some space.") from error
     finally:
         shutil.rmtree(aside, ignore_errors=True)
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Other processes see no file, or all of it."""
-    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -10,16 +10,20 @@ from typing import Any
 import rcp
 from rcp_text.cache import write_folder
 
-_TOKENIZER_FILES = ("tokenizer*", "vocab.*")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
+
+
+def quiet_transformers() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 @contextlib.contextmanager
 def fetching(name: str, what: str) -> Iterator[None]:
     """Quiet `transformers`, and turn its failure to load `what` of `name` into a message."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     try:
         yield
     except (rcp.InputError, rcp.RunError):

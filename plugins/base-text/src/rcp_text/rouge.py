@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import rcp
-from rcp_text.scoring import HasTexts, generated
+from rcp_text.scoring import HasTexts, generated, limit_note
 
 _KINDS = ("rouge1", "rouge2", "rougeL")
 
@@ -23,10 +23,10 @@ class Rouge:
     stem: bool = False
     """Compare words by their Porter stems."""
     valid_examples: int | None = None
-    """Decode only the first so many validation examples. The test data is always scored whole."""
+    """Decode only the first so many validation examples: none for 0. It never limits the test."""
 
     def __post_init__(self) -> None:
-        rcp.require_range(self, "valid_examples", above=0)
+        rcp.require_range(self, "valid_examples", at_least=0)
 
     @rcp.hookimpl
     def evaluate(
@@ -36,10 +36,13 @@ class Rouge:
         from rouge_score.tokenizers import DefaultTokenizer
 
         samples = generated(data, split, generate, self.valid_examples)
+        if not samples:
+            return rcp.Scores({})
         # Left to choose its own tokenizer, the scorer logs through absl, which takes over logging.
         scorer = RougeScorer(_KINDS, tokenizer=DefaultTokenizer(self.stem))
         scores = [scorer.score(sample.reference, sample.output) for sample in samples]
         metrics = {kind: 100 * fmean(score[kind].fmeasure for score in scores) for kind in _KINDS}
         version = importlib.metadata.version("rouge-score")
         how = f"rouge-score {version}, mean F1, stem:{'yes' if self.stem else 'no'}"
+        how += limit_note(split, self.valid_examples, len(samples))
         return rcp.Scores(metrics, dict.fromkeys(_KINDS, how), samples[:5])

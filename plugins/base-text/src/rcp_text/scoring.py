@@ -26,8 +26,13 @@ def generated(
             "use", "needs data with reference texts", "Choose another evaluator."
         )
     pairs = list(islice(data.texts(split), valid_examples if split == "valid" else None))
-    outputs = generate([prompt for prompt, _ in pairs])
+    outputs = generate([prompt for prompt, _ in pairs]) if pairs else []
     return [
         rcp.Sample(str(prompt), output, reference)
         for (prompt, reference), output in zip(pairs, outputs, strict=True)
     ]
+
+
+def limit_note(split: str, valid_examples: int | None, scored: int) -> str:
+    """What a scorer's description ends with, so that a partial score is not taken for a full."""
+    return f", valid_examples:{scored}" if split == "valid" and scored == valid_examples else ""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import rcp
-from rcp_text.cache import cached, content_digest, write_whole
+from rcp_text.batching import chunks
+from rcp_text.cache import cached, content_digest
 
 if TYPE_CHECKING:
     import tokenizers
-
-T = TypeVar("T")
 
 FILE = "tokenizer.json"
 BYTES = 256
@@ -71,14 +69,8 @@ def learnt_bpe(
 
     if not kept.exists():
         folder = cached("bpe-1", [key, vocab_size, list(specials)], learn, context.log)
-        write_whole(kept, (folder / FILE).read_bytes())
+        rcp.write_whole(kept, (folder / FILE).read_bytes())
     return Tokenizer(kept)
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
 
 
 def _train(texts: Iterable[str], vocab_size: int, specials: Sequence[str]) -> tokenizers.Tokenizer:

@@ -105,6 +105,15 @@ class Vocabulary(Tokenizer):
         shutil.copytree(self.folder, folder, dirs_exist_ok=True)
 
 
+def require_rows(ids: int, vocab_size: int) -> None:
+    """The embedding must have a row for each of a tokenizer's `ids`."""
+    if ids > vocab_size:
+        raise rcp.InputError(
+            f"the tokenizer needs {ids:,} ids, and data.vocab_size is {vocab_size:,}",
+            f"Pass --set data.vocab_size={ids}.",
+        )
+
+
 def sampled(shards: Sequence[Callable[[], Iterable[str]]]) -> Iterator[str]:
     """Enough texts to learn a vocabulary from, taken evenly from the start of each shard."""
     left = _SAMPLE_CHARACTERS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import rcp
 from rcp_block_diffusion.shape import Shape
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ModelSettings(Shape):
     """What all four models have."""
+
+    # The model's name in recipes, which exports record.
+    USE: ClassVar[str]
 
     pretrained: rcp.NameOrPath | None = None
     """A Qwen3 or Llama model to start from. Its tokenizer and its layer's sizes are used."""
@@ -42,7 +45,7 @@ class ModelSettings(Shape):
         shape = pretrained.shape_of(self, context) if self.pretrained else self
         model = self.assemble(shape, data.vocab_size, ops)
         if self.pretrained and fresh:
-            pretrained.load(model, self, context)
+            pretrained.load(model, self, data, context)
         return route_linears(model, ops)
 
     @rcp.hookimpl
@@ -61,6 +64,8 @@ class ModelSettings(Shape):
 @dataclass(frozen=True)
 class E2d2(ModelSettings):
     """A deep encoder for the clean text, and a shallow decoder that denoises one block."""
+
+    USE = "e2d2"
 
     encoder_layers: int = 20
     """Layers that read the prompt and the finished blocks, once."""
@@ -102,6 +107,8 @@ class E2d2(ModelSettings):
 class Bd3lm(ModelSettings):
     """Block diffusion with one stack, which both reads the text and denoises."""
 
+    USE = "bd3lm"
+
     layers: int = 12
     """Layers in the stack."""
     block_size: int = 8
@@ -124,6 +131,8 @@ class Bd3lm(ModelSettings):
 class Mdlm(ModelSettings):
     """Masked diffusion over the whole target, with full attention and so with no cache."""
 
+    USE = "mdlm"
+
     layers: int = 28
     """Layers in the stack."""
     block_size: int = 32
@@ -142,6 +151,8 @@ class Mdlm(ModelSettings):
 @dataclass(frozen=True)
 class Autoregressive(ModelSettings):
     """A causal language model on the same layers: one token at a time, and no noise."""
+
+    USE = "autoregressive"
 
     layers: int = 28
     """Layers in the stack."""

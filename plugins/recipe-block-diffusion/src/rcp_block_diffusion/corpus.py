@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import rcp
-from rcp_text.locations import Locations
+from rcp_text.locations import Locations, listed
 
 if TYPE_CHECKING:
     from rcp_block_diffusion.data import PromptedData
@@ -25,9 +25,9 @@ class PromptedText:
     """Validation pairs, given like `train`."""
     test: Locations | None = None
     """Test pairs, given like `train`."""
-    source: str = "article"
+    source: str = "source"
     """The source's field, column or file suffix."""
-    target: str = "highlights"
+    target: str = "target"
     """The target's field, column or file suffix."""
     source_prefix: str = ""
     """Opens every source, as an instruction would."""
@@ -61,8 +61,8 @@ class PromptedText:
         from rcp_block_diffusion.news import News
         from rcp_text.pairs import Corpus
 
-        where = getattr(self, split)
-        if isinstance(where, str) and where.startswith(News.PREFIX):
+        where = listed(getattr(self, split) or None)
+        if any(location.startswith(News.PREFIX) for location in where):
             return News.named(split, where)
         return Corpus.find(split, where, self.source, self.target) if where else None
 

@@ -14,11 +14,11 @@ import rcp
 from rcp_block_diffusion.codec import Codec
 from rcp_block_diffusion.corpus import PromptedText
 from rcp_block_diffusion.splits import Examples
+from rcp_text.batching import chunks
 from rcp_text.cache import cached, content_digest, digest
 from rcp_text.pairs import Pair
 from rcp_text.sequences import Sequences, SequenceWriter
-from rcp_text.tokenizer import chunks
-from rcp_text.vocabulary import Vocabulary
+from rcp_text.vocabulary import Vocabulary, require_rows
 
 _CHUNK_PAIRS = 1000
 _END = "<|endoftext|>"
@@ -39,12 +39,7 @@ class PromptedData:
         else:
             vocabulary = Vocabulary.kept(context) or self._learn()
         codec = Codec(vocabulary, settings.mask_token)
-        if codec.size > self.vocab_size:
-            raise rcp.InputError(
-                f"the tokenizer needs {codec.size:,} ids, MASK included, and data.vocab_size is"
-                f" {self.vocab_size:,}",
-                f"Set data.vocab_size = {codec.size}.",
-            )
+        require_rows(codec.size, self.vocab_size)
         return codec
 
     def split(self, name: str) -> Examples | None:

@@ -12,6 +12,7 @@ from rcp_block_diffusion.components import E2d2, ModelSettings
 from rcp_block_diffusion.data import PromptedData
 from rcp_block_diffusion.importing import DATA_KEYS, EMBEDDING, our_name
 from rcp_block_diffusion.model import Model
+from rcp_text.exporting import chosen_format
 from rcp_torch.foreign import load_foreign
 from rcp_torch.tensor_files import distinct_state, write_tensors
 
@@ -24,10 +25,7 @@ def their_name(name: str, baseline: bool) -> str:
 def export(
     model: Model, settings: ModelSettings, data: PromptedData, format: str | None, folder: Path
 ) -> str:
-    if format not in (None, "original"):
-        raise rcp.InputError(
-            f"this model has no format '{format}'", "Choose original or safetensors."
-        )
+    chosen_format(format, "original")
     weights, file, codec = distinct_state(model), folder / WEIGHT_FILES[0], data.codec
     baseline = not isinstance(settings, E2d2)
     write_tensors(file, {their_name(name, baseline): w.cpu() for name, w in weights.items()})
@@ -37,7 +35,7 @@ def export(
         **{f"{role}_token_id": getattr(codec, role) for role in ("bos", "eos", "mask")},
         "vocab_size": data.vocab_size,
         "rcp": {
-            "use": type(settings).__name__.lower(),
+            "use": settings.USE,
             "model": own | model.shape.sizes(),
             "data": {key: getattr(data.settings, key) for key in DATA_KEYS},
         },

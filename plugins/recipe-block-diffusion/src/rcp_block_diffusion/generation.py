@@ -41,7 +41,7 @@ class BlockSampler:
     """Count blocks from the prompt's start rather than its end. `"auto"` does so for BD3LM."""
     stop_at: str | None = None
     """End the output with the first occurrence of this text."""
-    batch_size: int = 32
+    batch_size: int = rcp.operational(32)
     """Prompts decoded at once: a cap on memory."""
     fp32: bool = True
     """Ignore `train.precision`, whose rounding could make a text depend on its batch."""
@@ -66,7 +66,7 @@ class BlockSampler:
         watch: Callable[[Sequence[str]], None] | None,
     ) -> list[str]:
         from rcp_block_diffusion.sampler import Sampler
-        from rcp_text.tokenizer import chunks
+        from rcp_text.batching import chunks
 
         codec, encoded = data.codec, data.prompts(prompts, self.max_prompt_tokens)
         sampler = Sampler(model, self, codec.mask, codec.eos, codec.stops)

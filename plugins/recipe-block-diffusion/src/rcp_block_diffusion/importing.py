@@ -12,7 +12,7 @@ from torch import Tensor
 
 import rcp
 from rcp_block_diffusion.checkpoint_files import read_config, read_tensors
-from rcp_block_diffusion.components import E2d2, ModelSettings
+from rcp_block_diffusion.components import Autoregressive, Bd3lm, E2d2, Mdlm, ModelSettings
 from rcp_text.tokenizer import FILE
 from rcp_text.vocabulary import Vocabulary
 
@@ -111,14 +111,13 @@ def _require_kind(
     path: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], settings: ModelSettings
 ) -> None:
     """The three baselines have the same tensors, so only rcp's own export tells them apart."""
-    chosen = type(settings).__name__.lower()
     is_baseline = any(name.startswith("backbone.model.") for name in tensors)
-    kinds = ["bd3lm", "mdlm", "autoregressive"] if is_baseline else ["e2d2"]
+    kinds = [Bd3lm.USE, Mdlm.USE, Autoregressive.USE] if is_baseline else [E2d2.USE]
     if (recorded := _table(config, "rcp").get("use")) in kinds:
         kinds = [recorded]
-    if chosen not in kinds:
+    if settings.USE not in kinds:
         raise rcp.InputError(
-            f"{path} holds a model of another kind than {chosen}",
+            f"{path} holds a model of another kind than {settings.USE}",
             f"Pass --set model.use={' or '.join(kinds)}.",
         )
 

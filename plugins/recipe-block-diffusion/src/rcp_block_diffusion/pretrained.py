@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import rcp
 from rcp_block_diffusion.components import E2d2, ModelSettings
+from rcp_block_diffusion.data import PromptedData
 from rcp_block_diffusion.layers import Stack
 from rcp_block_diffusion.model import EncoderDecoder, Model
 from rcp_block_diffusion.shape import Shape
-from rcp_text.pretrained import fetching, kept_config
+from rcp_text.pretrained import has_tokenizer, kept_config, load_model
 from rcp_text.vocabulary import Vocabulary
 
 
 def keep_tokenizer(name: str, context: rcp.Context) -> None:
     """A folder of weights alone leaves the choice to `data.tokenizer`."""
-    if Path(name).is_dir() and not any(Path(name).glob("tokenizer*")):
+    if not has_tokenizer(name):
         context.log(f"{name} has no tokenizer: data.tokenizer must be the one it was trained with.")
     elif not Vocabulary.kept(context):
         Vocabulary.named(name, context)
@@ -51,16 +51,17 @@ def shape_of(settings: ModelSettings, context: rcp.Context) -> Shape:
 
 
 @torch.no_grad()
-def load(model: Model, settings: ModelSettings, context: rcp.Context) -> None:
+def load(model: Model, settings: ModelSettings, data: PromptedData, context: rcp.Context) -> None:
     """Rows of the embedding that the pretrained model lacks keep their random start."""
     name = settings.pretrained
     assert name
-    with fetching(name, "the weights"):
-        from transformers import AutoModel
-
-        source, report = AutoModel.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    if not has_tokenizer(name) and not data.settings.tokenizer:
+        raise rcp.SettingError(
+            "pretrained",
+            f"{name} has no tokenizer",
+            "Set data.tokenizer to the one that it was trained with.",
         )
+    source, report = load_model("AutoModel", name)
     if report["missing_keys"]:
         raise rcp.InputError(f"{name} lacks {min(report['missing_keys'])}", "Fetch it again.")
     ours, theirs = model.embedding.weight, source.embed_tokens.weight

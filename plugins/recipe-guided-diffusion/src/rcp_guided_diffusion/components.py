@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,11 @@ if TYPE_CHECKING:
     from rcp_guided_diffusion.data import PairData
     from rcp_guided_diffusion.model import Denoiser
     from rcp_torch.ops import Ops
+
+GIVE_PAIRS = (
+    "Set data.train to a table of texts and their paraphrases, which `rcp paraphrase` makes, or"
+    " with data.parallel to one with a column for each of data.styles. --profile demo needs none."
+)
 
 
 @dataclass(frozen=True)
@@ -63,14 +67,11 @@ class ParaGuide:
                 )
 
     @rcp.hookimpl
-    def check_inputs(self) -> None:
-        require_folders(self, "pretrained")
-
-    @rcp.hookimpl
     def keep_assets(self, context: rcp.Context) -> None:
+        from rcp_text.pretrained import has_tokenizer
         from rcp_text.vocabulary import Vocabulary
 
-        if self.pretrained and brings_tokenizer(self.pretrained):
+        if self.pretrained and has_tokenizer(self.pretrained):
             Vocabulary.named(self.pretrained, context)
 
     @rcp.hookimpl
@@ -120,7 +121,7 @@ class ParaphrasePairs:
     vocab_size: int = 50265
     """Rows of the word table, and the most BPE pieces to learn."""
     sequence_tokens: int = 50
-    """Tokens on each side, `<s>` and `</s>` included. A pair with a longer side is dropped."""
+    """Tokens on each side, `<s>` and `</s>` included. A pair with a longer side is skipped."""
     batch_size: int = 384
     """Pairs in one update, on any number of processes."""
     alternate: bool = False
@@ -141,7 +142,9 @@ class ParaphrasePairs:
     def check_inputs(self) -> None:
         from rcp_guided_diffusion.corpus import find_parts
 
-        require_folders(self, "tokenizer")
+        # Unset, as in the bundled profiles, it is refused only when a run asks for the data.
+        if self.train is not None and not self.train:
+            raise rcp.SettingError("train", "is empty", GIVE_PAIRS)
         for split in ("train", "valid", "test"):
             find_parts(split, self)
 
@@ -166,16 +169,3 @@ class TransformersAdamW(AdamSettings):
         from rcp_guided_diffusion.optimizer import OldAdamW
 
         return OldAdamW(self.groups(parameters), self.lr, self.betas, self.eps, fused=True)
-
-
-def brings_tokenizer(name: str) -> bool:
-    files = ("tokenizer.json", "vocab.json", "sentencepiece.bpe.model")
-    return not os.path.isdir(name) or any(Path(name, file).is_file() for file in files)
-
-
-def require_folders(settings: object, *keys: str) -> None:
-    """Those of these settings that are paths, not Hub names, must be folders."""
-    for key in keys:
-        name = getattr(settings, key)
-        if name and os.path.isabs(name) and not os.path.isdir(name):
-            raise rcp.SettingError(key, f"there is no folder {name}", "Correct the path.")

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForMaskedLM
 
 import rcp
-from rcp_guided_diffusion.components import ParaGuide, brings_tokenizer
+from rcp_guided_diffusion.components import ParaGuide
 from rcp_guided_diffusion.data import PairData
 from rcp_guided_diffusion.model import Denoiser
 from rcp_guided_diffusion.noise import Draws
@@ -24,7 +23,8 @@ from rcp_guided_diffusion.weights import (
     sizes_of,
     time_file,
 )
-from rcp_text.pretrained import fetching
+from rcp_text.exporting import chosen_format, save_model
+from rcp_text.pretrained import has_tokenizer, load_model
 from rcp_text.vocabulary import Vocabulary
 from rcp_torch.ops import Ops
 
@@ -38,7 +38,7 @@ def import_checkpoint(settings: ParaGuide, path: Path, context: rcp.Context) -> 
     if (folder / "best_checkpoint").is_dir() and not (folder / "config.json").exists():
         folder /= "best_checkpoint"
     name = str(folder.absolute())
-    if not (folder / "config.json").is_file() or not brings_tokenizer(name):
+    if not (folder / "config.json").is_file() or not has_tokenizer(name):
         raise rcp.InputError(
             f"{folder} lacks config.json or a tokenizer", "Give the whole best_checkpoint folder."
         )
@@ -72,10 +72,7 @@ def _recorded(folder: Path, context: rcp.Context) -> dict[str, Any]:
 
 
 def export(model: Denoiser, data: PairData, format: str | None, folder: Path) -> str:
-    if format not in (None, "transformers"):
-        raise rcp.InputError(
-            f"there is no format '{format}'", "Choose from: transformers, safetensors."
-        )
+    chosen_format(format, "transformers")
     settings, tokens = model.settings, data.settings.sequence_tokens
     config = copy.deepcopy(model.config)
     config.architectures = ["RobertaForMaskedLM"]
@@ -92,8 +89,7 @@ def export(model: Denoiser, data: PairData, format: str | None, folder: Path) ->
     (folder / _SETTINGS_FILE).write_text(json.dumps(recorded, indent=2) + "\n")
     data.tokenizer.export(folder)
     if model.guide is not None:
-        with fetching(str(folder), "the guide"):
-            model.guide.save_pretrained(folder / "guide")
+        save_model(model.guide, folder / "guide")
         data.tokenizer.export(folder / "guide")
 
     if not (gap := _largest_gap(model, folder, tokens)) <= _TOLERANCE:
@@ -104,8 +100,7 @@ def export(model: Denoiser, data: PairData, format: str | None, folder: Path) ->
 
 def _largest_gap(model: Denoiser, folder: Path, tokens: int) -> float:
     """Between the run's logits and those of the stock class, as a share of the largest."""
-    with fetching(str(folder), "the weights"):
-        stock = AutoModelForMaskedLM.from_pretrained(folder).to(model.words.device)
+    stock = load_model("AutoModelForMaskedLM", str(folder))[0].to(model.words.device)
     draws = Draws(torch.arange(2, device=model.words.device))
     context, level = (draws.uniform(tokens) * len(model.words)).long(), draws.uniform(1)
     noisy = draws.normal(tokens, model.settings.hidden_size)

@@ -16,7 +16,7 @@ from rcp_guided_diffusion.components import ParaphrasePairs
 from rcp_text.cache import content_digest, digest
 from rcp_text.hub import HubSplit
 from rcp_text.lines import read_lines
-from rcp_text.locations import Locations, format_of, listed, plain_name
+from rcp_text.locations import Locations, demo_split, format_of, listed, plain_name
 from rcp_text.records import STRUCTURED, Records
 
 _FOLDER_SPLITS = {"train": "train", "valid": "val", "test": "test"}
@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 
 
 Group = list[Pair]
-"""The pairs of one record, which are kept or dropped together."""
+"""The pairs of one record, which are kept or skipped together."""
 
 
 @dataclass(frozen=True)
@@ -152,12 +152,7 @@ def find_parts(split: str, settings: ParaphrasePairs) -> list[Part]:
         matches = [location] if os.path.exists(location) else sorted(glob.glob(location))
         folders = [Path(name) for name in matches if Path(name, _FOLDER_MARK).is_file()]
         if location.startswith("demo://"):
-            known = {f"demo://messages:{name}": Demo(name) for name in demo.SPLITS}
-            if location not in known:
-                raise rcp.SettingError(
-                    split, f"there is no {location}", f"Choose from: {', '.join(known)}."
-                )
-            parts.append(known[location])
+            parts.append(Demo(demo_split(split, location, "messages")))
         elif folders:
             parts += [_tokenised(split, folder) for folder in folders]
         else:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import rcp
 from rcp_guided_diffusion import BOS, EOS, PAD, SPECIALS
-from rcp_guided_diffusion.components import ParaphrasePairs
+from rcp_guided_diffusion.components import GIVE_PAIRS, ParaphrasePairs
 from rcp_guided_diffusion.corpus import Part, Texts, Tokenised, find_parts
 from rcp_guided_diffusion.prepare import Rows, prepared
 from rcp_guided_diffusion.splits import Pairs
-from rcp_text.tokenizer import chunks
-from rcp_text.vocabulary import Vocabulary
+from rcp_text.batching import chunks
+from rcp_text.vocabulary import Vocabulary, require_rows
 
 _TEMPLATE = ("<s> $A </s>", "<s> $A </s> </s> $B </s>")
 
@@ -39,15 +39,13 @@ class PairData:
                 f"the tokenizer {name} does not have <s>, <pad> and </s> as ids 0, 1 and 2",
                 "Use a model or data.tokenizer of the RoBERTa family.",
             )
-        if found.size > self.settings.vocab_size:
-            raise rcp.InputError(
-                f"the tokenizer {name} has {found.size:,} ids, more than data.vocab_size",
-                f"Pass --set data.vocab_size={found.size}.",
-            )
+        require_rows(found.size, self.settings.vocab_size)
         return found
 
     def split(self, name: str) -> Pairs | None:
         if not self._parts(name):
+            if name == "train":
+                raise rcp.InputError("the recipe has no training data", GIVE_PAIRS)
             return None
         settings, training = self.settings, name == "train"
         rows = self._rows(name)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import rcp
-from rcp_guided_diffusion.components import require_folders
 from rcp_text.locations import Locations
 
 if TYPE_CHECKING:
@@ -38,7 +37,8 @@ class StyleTransfer:
     from_original: bool = False
     """Give the model the original text in place of its paraphrase."""
     valid_examples: int | None = None
-    """Rewrite only the first so many validation texts. The test data is always scored whole."""
+    """Rewrite only the first so many validation texts: none for 0. It never limits the test, but
+    in every split a pair over `data.sequence_tokens` is skipped."""
 
     def __post_init__(self) -> None:
         rcp.require_range(self, "valid_examples", at_least=0)
@@ -49,7 +49,6 @@ class StyleTransfer:
     def check_inputs(self) -> None:
         from rcp_text.records import Records
 
-        require_folders(self, "classifier", "encoder", "similarity", "fluency")
         Records.find("examples", self.examples)
 
     @rcp.hookimpl

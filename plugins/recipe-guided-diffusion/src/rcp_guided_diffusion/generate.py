@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import rcp
-from rcp_guided_diffusion.components import require_folders
 from rcp_text.locations import Locations
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ class GuidedDiffusion:
     """A seq2seq model that first paraphrases each input line, as `rcp paraphrase` does."""
     paraphrase_prompt: str = "{}"
     """What the paraphraser reads, with `{}` for the line."""
-    batch_size: int = 32
+    batch_size: int = rcp.operational(32)
     """Texts sampled at once: a cap on memory."""
 
     def __post_init__(self) -> None:
@@ -62,7 +61,6 @@ class GuidedDiffusion:
     def check_inputs(self) -> None:
         from rcp_text.records import Records
 
-        require_folders(self, "classifier", "encoder", "paraphraser")
         Records.find("examples", self.examples)
 
     @rcp.hookimpl

@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig
 
 import rcp
 from rcp_guided_diffusion.guides import class_names, class_of, mean_pooled
 from rcp_guided_diffusion.loading import CLASSIFIER, load_frozen
-from rcp_text.pretrained import fetching
-from rcp_text.tokenizer import chunks
+from rcp_text.batching import chunks
+from rcp_text.pretrained import load_config
 
 _ROWS, _LANGUAGE_MODEL_ROWS = 32, 8
 
@@ -146,6 +145,5 @@ def fluency(name: str, device: torch.device, outputs: Sequence[str]) -> Verdicts
 
 
 def _is_classifier(name: str) -> bool:
-    with fetching(name, "the configuration"):
-        kinds = AutoConfig.from_pretrained(name, trust_remote_code=False).architectures
+    kinds = load_config(name).architectures
     return any(kind.endswith("ForSequenceClassification") for kind in kinds or ())

@@ -14,7 +14,7 @@ import rcp
 from rcp_guided_diffusion.corpus import read_examples
 from rcp_guided_diffusion.guides import ClassifierGuide, ExampleGuide, Guide, class_names
 from rcp_guided_diffusion.model import FIRST_POSITION, Denoiser
-from rcp_text.pretrained import fetching
+from rcp_text.pretrained import fetching, load_model
 from rcp_text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -26,10 +26,7 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def load_frozen(name: str, loader: str, device: torch.device) -> tuple[Any, Any]:
     """A model and its tokenizer. `loader` names the `transformers` class that builds the model."""
-    with fetching(name, "the weights"):
-        model, report = getattr(transformers, loader).from_pretrained(
-            name, dtype="float32", trust_remote_code=False, output_loading_info=True
-        )
+    model, report = load_model(loader, name)
     # Mean pooling does not use the pooler. Pegasus computes its position tables.
     unneeded = ("pooler.", ".embed_positions.")
     if missing := sorted(k for k in report["missing_keys"] if not any(u in k for u in unneeded)):

@@ -15,9 +15,9 @@ from typing import IO
 import rcp
 from rcp_guided_diffusion.components import ParaphrasePairs
 from rcp_guided_diffusion.paraphraser import Paraphraser
+from rcp_text.batching import chunks
 from rcp_text.cache import digest
 from rcp_text.records import Records
-from rcp_text.tokenizer import chunks
 
 _NAMES = (ParaphrasePairs.source, ParaphrasePairs.target)
 _REPORT_SECONDS = 30

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 import rcp
 from rcp_guided_diffusion import BOS, EOS, PAD
 from rcp_guided_diffusion.corpus import Demo, Part, Texts, Tokenised
+from rcp_text.batching import chunks
 from rcp_text.cache import cached, digest
 from rcp_text.sequences import Ints, mapped
-from rcp_text.tokenizer import Tokenizer, chunks
+from rcp_text.tokenizer import Tokenizer
 
 _CHUNK = 4096
 
@@ -32,7 +33,7 @@ class Rows:
     styles: NDArray[Any]
     """Each pair's index into `names`."""
     names: list[str]
-    dropped: dict[str, int]
+    skipped: dict[str, int]
     fingerprint: str
 
 
@@ -50,26 +51,26 @@ def prepared(part: Part, tokenizer: Tokenizer, tokens: int, log: Callable[[str],
 
     def write(folder: Path) -> None:
         names: dict[str, int] = {}
-        dropped: Counter[str] = Counter()
+        skipped: Counter[str] = Counter()
         if isinstance(part, Tokenised):
             found = _copied(part, tokenizer.size, tokens)
         else:
-            found = _encoded(part, tokenizer, tokens, dropped)
+            found = _encoded(part, tokenizer, tokens, skipped)
         with (folder / "ids").open("wb") as ids, (folder / "styles").open("wb") as styles:
             for rows, labels in found:
                 ids.write(rows.astype(dtype).tobytes())
                 numbers = [names.setdefault(label, len(names)) for label in labels]
                 styles.write(np.array(numbers, dtype=np.int32).tobytes())
-        (folder / "about.json").write_text(json.dumps([list(names), dropped]))
+        (folder / "about.json").write_text(json.dumps([list(names), skipped]))
 
-    folder = cached("paraphrase-pairs-1", key, write, log)
-    names, dropped = json.loads((folder / "about.json").read_bytes())
+    folder = cached("paraphrase-pairs-2", key, write, log)
+    names, skipped = json.loads((folder / "about.json").read_bytes())
     ids = mapped(folder / "ids", dtype).reshape(-1, 2 * tokens)
-    return Rows(ids, mapped(folder / "styles", "int32"), names, dropped, digest(key))
+    return Rows(ids, mapped(folder / "styles", "int32"), names, skipped, digest(key))
 
 
 def _encoded(
-    part: Texts | Demo, tokenizer: Tokenizer, tokens: int, dropped: Counter[str]
+    part: Texts | Demo, tokenizer: Tokenizer, tokens: int, skipped: Counter[str]
 ) -> Iterator[Chunk]:
     for groups in chunks(part.groups(), _CHUNK):
         texts = list({text for group in groups for pair in group for text in pair[:2]})
@@ -78,9 +79,9 @@ def _encoded(
         for group in groups:
             sides = [text for pair in group for text in pair[:2]]
             if not all(sides):
-                dropped["dropped for an empty side"] += len(group)
+                skipped["skipped for an empty side"] += len(group)
             elif max(len(ids[text]) for text in sides) + 2 > tokens:
-                dropped[f"dropped for over {tokens} tokens"] += len(group)
+                skipped[f"skipped for over {tokens} tokens"] += len(group)
             else:
                 kept += group
         rows = padded([ids[text] for pair in kept for text in pair[:2]], tokens)

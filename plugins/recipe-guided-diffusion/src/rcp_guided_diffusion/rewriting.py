@@ -22,8 +22,9 @@ from rcp_guided_diffusion.noise import Draws
 from rcp_guided_diffusion.paraphraser import Paraphraser
 from rcp_guided_diffusion.prepare import padded
 from rcp_guided_diffusion.sampler import denoise
+from rcp_text.batching import chunks
 from rcp_text.cache import digest
-from rcp_text.tokenizer import Tokenizer, chunks
+from rcp_text.tokenizer import Tokenizer
 
 Watch = Callable[[Sequence[str]], None] | None
 

@@ -14,6 +14,7 @@ from rcp_guided_diffusion.corpus import read_examples
 from rcp_guided_diffusion.data import Example, PairData
 from rcp_guided_diffusion.evaluate import StyleTransfer
 from rcp_guided_diffusion.rewriting import Request
+from rcp_text.scoring import limit_note
 
 _SAMPLES = 20
 
@@ -65,7 +66,9 @@ def score(
             zip(requests, targets, outputs, strict=True), _SAMPLES
         )
     ]
-    return rcp.Scores(metrics, {name: verdicts.judge for name, verdicts in found.items()}, samples)
+    note = limit_note(split, settings.valid_examples, len(chosen))
+    scorers = {name: verdicts.judge + note for name, verdicts in found.items()}
+    return rcp.Scores(metrics, scorers, samples)
 
 
 def joint(style: Sequence[float], similarity: Sequence[float], fluency: Sequence[float]) -> float:

@@ -49,7 +49,7 @@ class Pairs:
         tables = [np.array([known.get(name, -1) for name in p.names], np.int64) for p in parts]
         self.styles = np.concatenate([t[p.styles] for t, p in zip(tables, parts, strict=True)])
 
-        counts = dict(sum((Counter(part.dropped) for part in parts), Counter[str]()))
+        counts = dict(sum((Counter(part.skipped) for part in parts), Counter[str]()))
         if known:
             counts["in none of data.styles"] = int((self.styles < 0).sum())
         examples = len(self.styles)
@@ -64,7 +64,13 @@ class Pairs:
                 range(start, min(start + size, examples)) for start in range(0, examples, size)
             )
             return (rcp.Step(list(step), self._sizes(len(step)).tolist()) for step in steps)
-        if self._settings.alternate:
+        turns = len(self._parts) if self._settings.alternate else 0
+        if state and len(state.get("parts", ())) != turns:
+            raise rcp.InputError(
+                "a run cannot change data.alternate, nor the number of files that take turns",
+                "Set it back, or start a new run from this one's weights with train.init_from.",
+            )
+        if turns:
             return self._in_turn(self._seed, state)
         return shuffled_rows(self._sizes(examples), size, self._seed, state)
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import AutoConfig, RobertaForMaskedLM
 
 import rcp
 from rcp_guided_diffusion import PAD
-from rcp_guided_diffusion.components import ParaGuide, brings_tokenizer
+from rcp_guided_diffusion.components import ParaGuide
 from rcp_guided_diffusion.data import PairData
 from rcp_guided_diffusion.loading import shares_vocabulary, tokenizer_of
 from rcp_guided_diffusion.model import (
@@ -24,7 +23,7 @@ from rcp_guided_diffusion.model import (
     blank_roberta,
     initialise,
 )
-from rcp_text.pretrained import fetching
+from rcp_text.pretrained import fetching, has_tokenizer, load_config, load_model
 from rcp_torch.foreign import load_foreign
 from rcp_torch.linear import route_linears
 from rcp_torch.ops import Ops
@@ -74,8 +73,7 @@ def build_model(
 
 def read_config(name: str) -> Any:
     """The configuration of a checkpoint whose architecture is the denoiser's."""
-    with fetching(name, "the configuration"):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = load_config(name)
     kind = "roberta" if config.model_type in ("xlm-roberta", "camembert") else config.model_type
     found = {"model_type": kind, **{key: getattr(config, key, None) for key in _FIXED}}
     for key, wanted in {"model_type": "roberta", **_FIXED}.items():
@@ -94,17 +92,7 @@ def sizes_of(config: Any) -> dict[str, int]:
 def pretrained_model(
     settings: ParaGuide, name: str, ops: Ops, log: Callable[[str], None]
 ) -> Denoiser:
-    try:
-        with fetching(name, "the weights"):
-            # A pickled file is read with `weights_only`.
-            loaded: Any = RobertaForMaskedLM.from_pretrained(
-                name, dtype="float32", output_loading_info=True
-            )
-    except rcp.InputError:
-        if (pickled := Path(name, "pytorch_model.bin")).is_file():
-            load_foreign(pickled)  # If the fault is in this file, it says which.
-        raise
-    stock, report = loaded
+    stock, report = load_model("RobertaForMaskedLM", name)
     missing = sorted(report["missing_keys"])
     if lost := [key for key in missing if not key.startswith("lm_head.")]:
         raise rcp.InputError(f"{name} lacks {lost[0]}", "Was it copied whole?")
@@ -145,7 +133,7 @@ def _time_layer(file: Path, width: int) -> dict[str, Tensor]:
 def _require_fit(settings: ParaGuide, data: PairData) -> None:
     name = str(settings.pretrained)
     config, tokenizer = read_config(name), data.settings.tokenizer
-    if not tokenizer and not brings_tokenizer(name):
+    if not tokenizer and not has_tokenizer(name):
         raise rcp.SettingError("pretrained", f"{name} has no tokenizer", "Set data.tokenizer.")
     if tokenizer and not shares_vocabulary(tokenizer_of(tokenizer), data.tokenizer):
         raise rcp.SettingError(

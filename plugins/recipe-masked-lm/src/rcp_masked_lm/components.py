@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,14 +59,13 @@ class Bert:
     @rcp.hookimpl
     def build_model(self, data: Any, ops: Ops, context: rcp.Context) -> nn.Module:
         from rcp_masked_lm.model import Classifier, MaskedLm
-        from rcp_masked_lm.vocabulary import require_rows
-        from rcp_text.vocabulary import Vocabulary
+        from rcp_text.vocabulary import Vocabulary, require_rows
         from rcp_torch.linear import route_linears
 
         require_positions(data, self.max_positions)
         if hasattr(data, "outputs"):
             if kept := Vocabulary.kept(context):
-                require_rows(kept, data.vocab_size)
+                require_rows(kept.size, data.vocab_size)
             return route_linears(Classifier(self, data.vocab_size, data.outputs(), ops), ops)
         return route_linears(MaskedLm(self, data.vocab_size, ops), ops)
 
@@ -95,7 +93,7 @@ class MaskedText:
     """Given like `train`. A folder of shards stands for those with `test` in the name."""
     test: Locations | None = None
     """Given like `valid`."""
-    field: str = "text"
+    text: str = "text"
     """The field or column that holds a document."""
     tokenizer: rcp.NameOrPath | None = None
     """A Hub name, a folder or a `vocab.txt`. Unset, lower-case WordPiece is learnt from `train`."""
@@ -107,17 +105,15 @@ class MaskedText:
     """Rows in one update, on any number of processes."""
     mask_fraction: float = 0.15
     """The share of a row that is predicted. Shards come masked already."""
-    max_predictions: int = 20
-    """The most tokens to predict in a row."""
     short_fraction: float = 0.1
     """The share of documents that are cut into shorter rows, at the ends of sentences."""
     valid_examples: int | None = None
     """Validate on this many rows: spread evenly over text, or the first ones of shards."""
-    max_bad_records: int = 0
+    max_bad_records: int = rcp.operational(0)
     """Skip and count up to this many unreadable records in each file of text."""
 
     def __post_init__(self) -> None:
-        rcp.require_range(self, "batch_size", "max_predictions", "valid_examples", above=0)
+        rcp.require_range(self, "batch_size", "valid_examples", above=0)
         rcp.require_range(self, "vocab_size", at_least=16)
         rcp.require_range(self, "sequence_tokens", at_least=4)
         rcp.require_range(self, "max_bad_records", at_least=0)
@@ -132,7 +128,6 @@ class MaskedText:
 
         for split in ("train", "valid", "test"):
             Source.find(split, getattr(self, split))
-        require_present("tokenizer", self.tokenizer)
 
     @rcp.hookimpl
     def build_data(self, context: rcp.Context) -> MaskedData:
@@ -156,12 +151,6 @@ class FillMask:
         from rcp_masked_lm.sampler import fill_masks
 
         return fill_masks(model, data.vocabulary, prompts, self.top_k)
-
-
-def require_present(key: str, name: str | None) -> None:
-    """A name for the Hub cannot be checked offline, but a path can."""
-    if name and os.path.isabs(name) and not os.path.exists(name):
-        raise rcp.SettingError(key, f"there is no {name}", "Correct the path.")
 
 
 def require_positions(data: Any, positions: int) -> None:

@@ -19,11 +19,11 @@ from rcp_masked_lm.rows import Cutting, cut
 from rcp_masked_lm.shards import Expected, Shards
 from rcp_masked_lm.sources import Documents, Source
 from rcp_masked_lm.splits import ShardRows, Shuffle, TextRows
-from rcp_text.cache import digest, write_whole
-from rcp_text.documents import tokenized
-from rcp_text.vocabulary import Vocabulary
+from rcp_text.cache import digest
+from rcp_text.locations import listed
+from rcp_text.sequences import Ints
+from rcp_text.vocabulary import Vocabulary, require_rows
 
-_COUNTS_FILE = "token_counts.int64"
 _BYTES_PER_TOKEN = 4.2
 
 
@@ -47,7 +47,7 @@ class MaskedData:
             return None
         split = self._shards(name, source) if source.shards else self._text(name, source)
         if not split.summary.examples:
-            raise rcp.InputError(f"data.{name} holds no text", "Check its files and data.field.")
+            raise rcp.InputError(f"data.{name} holds no text", "Check its files and data.text.")
         return split
 
     def estimate(self) -> rcp.Estimate:
@@ -61,7 +61,7 @@ class MaskedData:
 
     def _given(self) -> Vocabulary | None:
         if found := vocabularies.given(self._settings.tokenizer, self._context):
-            vocabularies.require_rows(found, self.vocab_size)
+            require_rows(found.size, self.vocab_size)
         return found
 
     def _source(self, name: str) -> Source:
@@ -69,16 +69,14 @@ class MaskedData:
 
     def _text(self, name: str, source: Source) -> TextRows:
         settings, log = self._settings, self._context.log
-        documents = Documents(source.documents, settings.field, settings.max_bad_records, log)
+        documents = Documents(source.documents, settings.text, settings.max_bad_records, log)
         if name == "train" and not self._given():
             vocabularies.learnt(documents.sample, documents.key(), self.vocab_size, self._context)
         vocabulary = self.vocabulary
         cls, sep, mask = (vocabularies.special(vocabulary, r) for r in ("cls", "sep", "mask"))
-        masking = Masking(
-            settings.mask_fraction, settings.max_predictions, cls, sep, mask, vocabulary.size
-        )
+        masking = Masking(settings.mask_fraction, cls, sep, mask, vocabulary.size)
         key = [*documents.key(), vocabulary.fingerprint]
-        found = tokenized(documents.texts, key, vocabulary, name, log)
+        found = documents.tokenized(vocabulary, name)
         cutting = Cutting(self.sequence_tokens - 2, settings.short_fraction)
         rows, frequencies = cut(found.sequences, key, vocabulary, cutting, log)
         unknown = vocabulary.special("unk")
@@ -93,7 +91,8 @@ class MaskedData:
         split = partial(TextRows, summary, found.sequences, rows, vocabulary, masking)
         if name != "train":
             return split(None, self._unigram_nll())
-        write_whole(self._context.assets / _COUNTS_FILE, frequencies.tobytes())
+        if (known := self._train_counts()) is None or not np.array_equal(known, frequencies):
+            rcp.write_whole(self._counts_file, frequencies.tobytes())
         return split(self._shuffle)
 
     def _shards(self, name: str, source: Source) -> ShardRows:
@@ -101,6 +100,10 @@ class MaskedData:
         size, cls = (known.size, known.special("cls")) if known else (self.vocab_size, None)
         expected = Expected(size, self.sequence_tokens, cls)
         shards = Shards.checked(source.shards, expected, self._context.log)
+        if shards.counts["rows without a target"] == sum(shards.rows):
+            raise rcp.InputError(
+                f"the shards of data.{name} have no masked position", "Make them again."
+            )
         counts = {"shards": len(shards.paths), **shards.counts}
         summary = self._summary(name, shards.digests, sum(shards.rows), counts)
         return ShardRows(summary, shards, known, self._shuffle if name == "train" else None)
@@ -117,9 +120,21 @@ class MaskedData:
         counts = {**counts, "rows past valid_examples": rows - used}
         return rcp.Summary(digest([key, used]), used, None, counts)
 
+    @property
+    def _counts_file(self) -> Path:
+        """Keyed by the training text's locations, so that scoring does not need the text."""
+        key = [self.vocabulary.fingerprint, listed(self._settings.train), self._settings.text]
+        return rcp.cache_folder() / "masked-counts-1" / digest(key)
+
+    def _train_counts(self) -> Ints | None:
+        try:
+            counts = np.fromfile(self._counts_file, np.int64)
+        except OSError:
+            return None
+        return counts if len(counts) == self.vocabulary.size else None
+
     def _unigram_nll(self) -> NDArray[np.float32] | None:
         """From the training text's counts, each raised by one."""
-        if not (file := self._context.assets / _COUNTS_FILE).exists():
+        if (counts := self._train_counts()) is None:
             return None
-        counts = np.fromfile(file, np.int64) + 1
-        return (-np.log(counts / counts.sum())).astype(np.float32)
+        return (-np.log((counts + 1) / (counts + 1).sum())).astype(np.float32)

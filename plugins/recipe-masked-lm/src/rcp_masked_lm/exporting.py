@@ -15,7 +15,8 @@ import rcp
 from rcp_masked_lm.batch import Tokens
 from rcp_masked_lm.glue.stock import StockClassifier, name_outputs, stock_inputs
 from rcp_masked_lm.model import EPS, Classifier, MaskedLm
-from rcp_text.pretrained import fetching
+from rcp_text.exporting import chosen_format, save_model
+from rcp_text.pretrained import fetching, load_model
 from rcp_text.vocabulary import Vocabulary
 from rcp_torch.device import to_device
 
@@ -66,10 +67,7 @@ _TOLERANCE = 1e-3
 
 
 def export(model: nn.Module, data: Any, format: str | None, folder: Path) -> str:
-    if format not in (None, "transformers"):
-        raise rcp.InputError(
-            f"this model has no format '{format}'", "Use transformers or safetensors."
-        )
+    chosen_format(format, "transformers")
     vocabulary: Vocabulary = data.vocabulary
     loader: Any = transformers.AutoModelForSequenceClassification
     if isinstance(model, MaskedLm):
@@ -79,10 +77,10 @@ def export(model: nn.Module, data: Any, format: str | None, folder: Path) -> str
             vocabulary.folder, model_max_length=data.sequence_tokens
         )
     network = model.network if isinstance(model, StockClassifier) else _stock(model, data, loader)
-    network.save_pretrained(folder)
+    save_model(network, folder)
     tokenizer.save_pretrained(folder)
     del network
-    loaded = loader.from_pretrained(folder)
+    loaded, _ = load_model(loader.__name__, str(folder))
     if not (error := _difference(model, loaded, vocabulary, data.sequence_tokens)) < _TOLERANCE:
         raise rcp.RunError(
             f"the logits of {type(loaded).__name__} differ from the model's by {error:.2g}",

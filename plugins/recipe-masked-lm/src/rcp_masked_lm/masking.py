@@ -35,7 +35,6 @@ class Corrupted:
 @dataclass(frozen=True)
 class Masking:
     fraction: float
-    max_predictions: int
     cls_id: int
     sep_id: int
     mask_id: int
@@ -49,7 +48,7 @@ class Masking:
         lengths, width = sizes + 2, int(sizes.max())
         real = np.arange(width) < sizes[:, None]
         order, action, other = uniform(seeds, 3 * width).reshape(-1, width, 3).transpose(2, 0, 1)
-        counts = np.rint(self.fraction * lengths).clip(1, np.minimum(sizes, self.max_predictions))
+        counts = np.rint(self.fraction * lengths).clip(1, sizes)
         ranks = np.where(real, order, 1.0).argsort(1).argsort(1)
         rows, columns = np.nonzero(ranks < counts[:, None])
 

@@ -9,13 +9,15 @@ from functools import partial
 from pathlib import Path
 
 import rcp
+from rcp_text.documents import Tokenized, tokenized
 from rcp_text.locations import format_of, listed
 from rcp_text.records import STRUCTURED, BadRecords, Records
-from rcp_text.vocabulary import sampled
+from rcp_text.vocabulary import Vocabulary, sampled
 
 _SHARDS = (".hdf5", ".h5")
 # A plain file without blank lines is not held in memory as one document.
 _ARTICLE_CHARACTERS = 1 << 18
+_WORST = "bad records in the worst file"
 
 
 @dataclass(frozen=True)
@@ -50,14 +52,16 @@ class Documents:
     max_bad_records: int
     log: Callable[[str], None]
 
-    def key(self) -> list[str | int]:
-        return [self.field, self.max_bad_records, *(file.fingerprint for file in self.files)]
+    def key(self) -> list[str]:
+        return [self.field, *(file.fingerprint for file in self.files)]
 
-    def texts(self, counts: Counter[str]) -> Iterator[str]:
-        for file in self.files:
-            bad = BadRecords(self.max_bad_records, self.log)
-            yield from self._read(file, bad, counts)
-            counts["bad records skipped"] += bad.count
+    def tokenized(self, vocabulary: Vocabulary, name: str) -> Tokenized:
+        found = tokenized(self._texts, ["masked", *self.key()], vocabulary, name, self.log)
+        if found.counts.pop(_WORST) > self.max_bad_records:
+            # They were cached under a higher limit. Reading again names the record at fault.
+            for _ in self._texts(Counter()):
+                pass
+        return found
 
     def sample(self) -> Iterator[str]:
         """Enough text to learn a vocabulary from."""
@@ -66,6 +70,13 @@ class Documents:
             return self._read(file, BadRecords(self.max_bad_records, lambda _: None), Counter())
 
         return sampled([partial(quietly, file) for file in self.files])
+
+    def _texts(self, counts: Counter[str]) -> Iterator[str]:
+        for file in self.files:
+            bad = BadRecords(self.max_bad_records, self.log)
+            yield from self._read(file, bad, counts)
+            counts["bad records skipped"] += bad.count
+            counts[_WORST] = max(counts[_WORST], bad.count)
 
     def _read(self, file: Records, bad: BadRecords, counts: Counter[str]) -> Iterator[str]:
         texts = (text for (text,) in file.read([self.field], bad=bad))

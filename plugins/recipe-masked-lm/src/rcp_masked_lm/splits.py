@@ -16,9 +16,8 @@ from rcp_masked_lm.batch import MaskedBatch, Tokens
 from rcp_masked_lm.masking import Corrupted, Masking
 from rcp_masked_lm.shards import Shards, joined
 from rcp_masked_lm.vocabulary import wrapping
-from rcp_text.batching import shuffled_rows
+from rcp_text.batching import chunks, shuffled_rows
 from rcp_text.sequences import Sequences
-from rcp_text.tokenizer import chunks
 from rcp_text.vocabulary import Vocabulary
 
 EVALUATION_ROWS = 512

@@ -66,13 +66,5 @@ def wrapping(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     return inner
 
 
-def require_rows(vocabulary: Vocabulary, vocab_size: int) -> None:
-    if vocabulary.size > vocab_size:
-        raise rcp.InputError(
-            f"the tokenizer has {vocabulary.size:,} pieces, more than data.vocab_size",
-            f"Set data.vocab_size to {vocabulary.size}.",
-        )
-
-
 def keep_copy(source: Path, folder: Path) -> None:
     write_folder(folder, lambda new: shutil.copytree(source, new, dirs_exist_ok=True))

@@ -18,8 +18,9 @@ from tokenizers import (
 )
 
 import rcp
+from rcp_text.batching import chunks
 from rcp_text.lines import read_lines
-from rcp_text.tokenizer import FILE, chunks
+from rcp_text.tokenizer import FILE
 
 SPECIALS = {
     "pad_token": "[PAD]",

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import rcp
-from rcp_masked_lm.components import require_present
 from rcp_masked_lm.glue.tasks import TASKS, Name
 from rcp_text.locations import Locations
 
@@ -30,10 +29,6 @@ class PretrainedEncoder:
 
     def __post_init__(self) -> None:
         rcp.require_range(self, "dropout", at_least=0, below=1)
-
-    @rcp.hookimpl
-    def check_inputs(self) -> None:
-        require_present("pretrained", self.pretrained)
 
     @rcp.hookimpl
     def keep_assets(self, context: rcp.Context) -> None:
@@ -98,7 +93,6 @@ class LabelledSettings:
     def check_inputs(self) -> None:
         for split in ("train", "valid", "test"):
             self.tables(split)
-        require_present("tokenizer", self.tokenizer)
 
     @rcp.hookimpl
     def build_data(self, context: rcp.Context) -> LabelledData:

@@ -21,10 +21,9 @@ from rcp_masked_lm.batch import LabelledBatch, Tokens
 from rcp_masked_lm.glue.components import LabelledSettings
 from rcp_masked_lm.glue.reading import Table, examples, found_labels
 from rcp_masked_lm.splits import EVALUATION_ROWS, Shuffle
-from rcp_text.batching import shuffled_rows
-from rcp_text.cache import cached, digest, write_whole
+from rcp_text.batching import chunks, shuffled_rows
+from rcp_text.cache import cached, digest
 from rcp_text.sequences import Ints, Sequences, SequenceWriter, mapped
-from rcp_text.tokenizer import chunks
 from rcp_text.vocabulary import Vocabulary
 
 _LABELS_FILE = "labels.json"
@@ -78,7 +77,7 @@ class LabelledData:
         if self.problem.labels or self.problem.regression:
             return self.problem.labels
         if not (kept := self._context.assets / _LABELS_FILE).exists():
-            write_whole(kept, json.dumps(found_labels(self.settings.tables("train"))).encode())
+            rcp.write_whole(kept, json.dumps(found_labels(self.settings.tables("train"))))
         return tuple(json.loads(kept.read_bytes()))
 
     def outputs(self) -> int:
@@ -98,8 +97,9 @@ class LabelledData:
 
     def encode(self, rows: Sequence[Sequence[str]]) -> list[tokenizers.Encoding]:
         """Texts or pairs as the model reads them. A cut one has `overflowing`."""
-        inputs = [row[0] if len(row) == 1 else tuple(row) for row in rows]
-        return self.tokenizer.encode_batch(inputs)
+        texts = [text for row in rows for text in row]
+        sides = iter(self.tokenizer.encode_batch(texts, add_special_tokens=False))
+        return [self._joined([next(sides) for _ in row]) for row in rows]
 
     def split(self, name: str) -> Examples | None:
         if name not in self._splits:
@@ -117,8 +117,18 @@ class LabelledData:
     def tokenizer(self) -> tokenizers.Tokenizer:
         inner = vocabularies.wrapping(self.vocabulary)
         inner.encode_special_tokens = True
-        inner.enable_truncation(self.sequence_tokens)
         return inner
+
+    def _joined(self, sides: list[tokenizers.Encoding]) -> tokenizers.Encoding:
+        """Cut as by the library's `longest_first`, whose own cost is quadratic for a pair."""
+        room = self.sequence_tokens - self.tokenizer.num_special_tokens_to_add(len(sides) > 1)
+        for done, side in enumerate(sorted(sides, key=len)):
+            share = room // (len(sides) - done)
+            # Joining pairs up all that overflowed, and only the last cut's overflow is kept.
+            side.truncate(share + 1)
+            side.truncate(share)
+            room -= len(side)
+        return self.tokenizer.post_process(*sides)
 
     def _key(self, tables: Sequence[Table]) -> list[Any]:
         return [self.problem.fields, *(table.fingerprint for table in tables)]

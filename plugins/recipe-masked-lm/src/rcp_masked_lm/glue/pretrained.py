@@ -19,7 +19,6 @@ from rcp_masked_lm.glue.components import PretrainedEncoder
 from rcp_masked_lm.glue.data import LabelledData
 from rcp_masked_lm.model import Classifier
 from rcp_masked_lm.vocabulary import given, keep_copy
-from rcp_text.cache import write_whole
 from rcp_text.pretrained import kept_config
 from rcp_text.vocabulary import FOLDER, Vocabulary
 from rcp_torch.ops import Ops
@@ -51,9 +50,9 @@ def keep_assets(name: str, context: rcp.Context) -> None:
         )
     if isinstance(model, Bert):
         sizes = {**asdict(model), "vocab_size": data.vocab_size}
-        write_whole(assets / _SIZES, json.dumps(sizes, indent=2).encode())
+        rcp.write_whole(assets / _SIZES, json.dumps(sizes, indent=2))
     elif (run.assets / _SIZES).exists():
-        write_whole(assets / _SIZES, (run.assets / _SIZES).read_bytes())
+        rcp.write_whole(assets / _SIZES, (run.assets / _SIZES).read_bytes())
     else:
         keep_copy(run.assets / _CONFIG, assets / _CONFIG)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import rcp
 from rcp_text.cache import digest
+from rcp_text.locations import demo_split
 
 _SIZES = {"train": 12_000, "valid": 500, "test": 500}
 _THINGS = ("film", "plot", "music", "acting", "ending", "script", "dialogue", "story", "cast")
@@ -28,14 +29,10 @@ class Reviews:
 
     @classmethod
     def parse(cls, key: str, location: str, pair: bool) -> Reviews:
-        known = {f"demo://reviews:{split}": cls(split) for split in _SIZES}
-        if location not in known:
-            raise rcp.SettingError(
-                key, f"there is no labelled {location}", f"Choose from: {', '.join(known)}."
-            )
+        split = demo_split(key, location, "reviews")
         if pair:
             raise rcp.SettingError(key, f"{location} has no pairs", "Name your own data.")
-        return known[location]
+        return cls(split)
 
     @property
     def fingerprint(self) -> str:

@@ -60,15 +60,16 @@ class ClassificationScores:
     def evaluate(
         self, model: nn.Module, data: LabelledData, split: str, metrics: Mapping[str, float]
     ) -> rcp.Scores:
-        name, found, examples = data.problem.score, dict(metrics), data.split(split)
+        name, examples = data.problem.score, data.split(split)
+        found: dict[str, float] = {}
         scorer = name
         if name not in metrics:
             assert examples
             outputs = predict(model, examples.ids, examples.types).numpy()
-            found |= measure(name, outputs, examples.labels)
+            found = measure(name, outputs, examples.labels)
             library = "scipy" if name == "pearson" else "scikit-learn"
             scorer += f" ({library} {importlib.metadata.version(library)})"
-        return rcp.Scores({**found, "score": found[name]}, {"score": scorer})
+        return rcp.Scores({**found, "score": {**metrics, **found}[name]}, {"score": scorer})
 
 
 def measure(name: str, outputs: NDArray[Any], labels: NDArray[Any]) -> dict[str, float]:

@@ -12,7 +12,9 @@ import rcp
 from rcp_masked_lm.batch import Tokens
 from rcp_masked_lm.components import require_positions
 from rcp_masked_lm.glue.data import LabelledData
-from rcp_text.pretrained import fetching
+from rcp_text.pretrained import fetching, load_model
+
+_LOADER = "AutoModelForSequenceClassification"
 
 
 class StockClassifier(nn.Module):
@@ -61,16 +63,11 @@ def build(
     with fetching(origin or config.model_type, "a sequence classifier"):
         import transformers
 
-        classes = transformers.AutoModelForSequenceClassification
+        classes = getattr(transformers, _LOADER)
         network = classes.from_config(config, dtype=torch.float32, trust_remote_code=False)
         if origin:
-            trained, report = classes.from_pretrained(
-                origin,
-                config=config,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                trust_remote_code=False,
+            trained, report = load_model(
+                _LOADER, origin, config=config, ignore_mismatched_sizes=True
             )
             _take_encoder(network, trained, report["missing_keys"], origin)
             context.log(f"Taking the encoder from {origin}.")
