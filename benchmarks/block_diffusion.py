@@ -144,7 +144,7 @@ def sampling(count: int, at_once: int, options: argparse.Namespace, record: Path
     """As the paper times it: no stopping, no penalties, prompts included. Records the ids."""
     import torch
 
-    from rcp_block_diffusion.generation import BlockSampler
+    from rcp_block_diffusion.generate import BlockSampler
     from rcp_block_diffusion.sampler import Sampler
 
     model, prompts = build(options.kernels, options).eval(), articles(count)

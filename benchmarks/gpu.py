@@ -52,18 +52,18 @@ def train(
     ours = partial(harness.rcp_training, recipe, settings, options.warmup, profile=profile)
     ours(1, keep=run)
     command = [sys.executable, "-m", "rcp", "bench", recipe, f"--profile={profile}", "--json"]
-    command += [f"--steps={options.steps}", f"--warmup={options.warmup}"]
+    command += [f"--steps={options.steps}", f"--warmup-steps={options.warmup}"]
     command += [f"--set={key}={value}" for key, value in settings.items()]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     peer = harness.isolated(trainer, run, options).tokens_per_second
     print(f"\n{recipe} on {report['device']}\n{'Trainer':<10}{peer:>10,.0f} tokens/s")
     for name in ("plain", "kernels"):
-        speed, size, share = report[name].values()
+        speed, size, share = report["runs"][name].values()
         print(
             f"{name:<10}{speed:>10,.0f} tokens/s, {speed / peer:.2f} times the Trainer's;"
             f" {size / 1e9:.1f} GB; {share:.0%} of the peak"
         )
-    return report["kernels"]
+    return report["runs"]["kernels"]
 
 
 def main() -> int:

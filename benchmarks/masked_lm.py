@@ -68,7 +68,7 @@ def main() -> int:
     options = parser.parse_args()
 
     def rcp(kernels: str, steps: int = options.steps, keep: Path | None = None) -> Any:
-        settings = {"data.train": options.data, "data.field": "text", "kernels.use": kernels}
+        settings = {"data.train": options.data, "data.text": "text", "kernels.use": kernels}
         settings |= {"train.precision": options.precision}
         settings |= dict(assignment.split("=", 1) for assignment in options.set)
         return harness.rcp_training("extreme_bert", settings, options.warmup, steps, keep=keep)

@@ -64,6 +64,16 @@ class Environment:
         program = self.root / "venv/bin" / program
         return run(program, *arguments, cwd=cwd or self.work, env=env, **options)
 
+    def shell(self, script):
+        """Commands from the docs. Their `pip` finds everything here, and downloads nothing."""
+        (pip := self.root / "venv/bin/pip").write_text('#!/bin/sh\nexec python -m pip "$@"\n')
+        pip.chmod(0o755)
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "PYTHONPATH"))}
+        # For pip, a 0 turns this negative option on.
+        env |= {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0"}
+        env["PATH"] = f"{pip.parent}:{env['PATH']}"
+        return run("bash", "-euo", "pipefail", "-c", script, cwd=self.work, env=env)
+
     def install(self, *requirements):
         """pip resolves dependencies as usual, and fails on any that is not there already."""
         offline = ("--no-index", "--no-build-isolation", "--no-cache-dir")

@@ -12,9 +12,11 @@ import pytest
 
 import rcp
 from harness import ROOT
+from public_surface import public_modules
 from rcp._scaffold import KINDS, Scaffold
 
 PROJECTS = [ROOT / "core", *sorted(ROOT.glob("plugins/*/")), *sorted(ROOT.glob("examples/*/"))]
+PUBLIC = public_modules()
 BASES = {"rcp_torch", "rcp_text"}
 CORE_MAY_NEED = {"click", "filelock", "pluggy", "rich", "tomli", "tomli-w"}
 
@@ -56,8 +58,10 @@ def breach(name, package, needs):
     if top == "rcp":
         return "is not public" if rest and rest[0] not in rcp.__all__ else None
     if top in BASES and package != "rcp":
-        private = any(part.startswith("_") and not part.endswith("__") for part in rest)
-        return "is private" if private else None
+        module, _, last = name.rpartition(".")
+        is_listed = module in PUBLIC and last in importlib.import_module(module).__all__
+        is_provisional = name.startswith("rcp_torch.engine.") and "._" not in name
+        return None if is_listed or is_provisional else "is private"
     if top.startswith("rcp_"):
         return "belongs to another plugin"
     # A package that is not installed here is taken to be named like its distribution.
@@ -90,7 +94,7 @@ def test_a_scaffold_keeps_the_same_rules(tmp_path):
 def test_the_rules_catch_each_kind_of_breach(tmp_path):
     (tmp_path / "pyproject.toml").write_text('project.dependencies = ["NumPy>=2"]')
     (package := tmp_path / "src/rcp_x").mkdir(parents=True)
-    allowed = "import os, numpy, rcp, rcp_x.y, rcp_text.lines; from rcp import Loss; rcp.Step"
+    allowed = "import os, numpy, rcp, rcp_x.y; from rcp_text.lines import read_lines; rcp.Step"
     forbidden = [
         "from rcp._plugins import find",
         "from rcp import _plugins",
@@ -98,10 +102,11 @@ def test_the_rules_catch_each_kind_of_breach(tmp_path):
         "def late(): import rcp_translation",
         "importlib.import_module('rcp_perf')",
         "from rcp_torch.ops import _layers",
+        "from rcp_text.lines import open_bytes",
         "import torch.nn",
     ]
     (package / "__init__.py").write_text("\n".join([allowed, *forbidden]))
-    assert {int(line.split(":")[1]) for line in breaches(tmp_path)} == set(range(2, 9))
+    assert {int(line.split(":")[1]) for line in breaches(tmp_path)} == set(range(2, 10))
 
 
 def test_core_stays_small():

@@ -216,22 +216,19 @@ def test_a_scaffold_of_all_kinds_at_once_passes_its_own_tests(wheel, empty):
 
 
 @pytest.mark.slow
-def test_the_tutorials_plugin_installs_from_its_wheel_learns_and_passes_its_tests(
-    clone, wheel, empty
-):
-    pytest.importorskip("sklearn")
-    source = clone / DIGITS.relative_to(ROOT)
-    empty.install(wheel, build(source, empty.root / "dist"))
-    empty("rcp", "run", "digits", "-n1", "--set=train.max_steps=250")
+def test_the_tutorials_commands_work_as_written(clone, wheel, empty):
+    empty.install(wheel)
+    shutil.copytree(clone / "examples", empty.work / "examples")
+    page = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+    printed = empty.shell("".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))).out
+    assert len(re.findall(r"(?m)^[ ░▒▓█]{80,}$", printed)) == 8
+    assert "1 passed" in printed
     scores = result(empty.work / "runs/digits-paper")["metrics"]["valid"]
     assert scores["recognised"] > 0.85
     assert 0.7 < scores["variety"] < 1.3
-    lines = empty("rcp", "generate", "runs/digits-paper", input="0\n1\n").out
-    picture = empty("rcp", "draw", input=lines).out
-    assert [len(row) for row in picture.splitlines()] == [17] * 8
+    assert result(empty.work / "runs/two")["metrics"]["valid"] == pytest.approx(scores, rel=0.05)
+    assert list(empty.work.glob("rcp_digits-*.whl"))
     assert "line 1: not an image" in empty("rcp", "draw", input="7\n", status=2).err
-    shutil.copytree(source / "tests", empty.work / "tests")
-    assert "1 passed" in empty("python", *PYTEST, "tests").out
 
 
 def test_the_code_in_the_tutorial_is_quoted_from_its_plugin():

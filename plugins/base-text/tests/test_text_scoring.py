@@ -2,8 +2,8 @@
 
 import pytest
 
-from rcp_text.bleu import Bleu
-from rcp_text.rouge import Rouge
+from rcp_text._bleu import Bleu
+from rcp_text._rouge import Rouge
 
 
 class Texts:

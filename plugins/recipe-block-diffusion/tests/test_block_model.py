@@ -9,9 +9,9 @@ import torch
 from rcp_block_diffusion import layout, noise
 from rcp_block_diffusion.batch import Batch, Noised, padded
 from rcp_block_diffusion.components import Autoregressive, Bd3lm, E2d2, Mdlm
-from rcp_block_diffusion.generation import BlockSampler
+from rcp_block_diffusion.decoding import reader_for
+from rcp_block_diffusion.generate import BlockSampler
 from rcp_block_diffusion.loss import Denoising
-from rcp_block_diffusion.readers import reader_for
 from rcp_block_diffusion.sampler import Sampler
 from rcp_torch.ops import Ops
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from rcp_block_diffusion import layout, noise
 from rcp_block_diffusion.batch import Batch, Noised
 from rcp_block_diffusion.components import Autoregressive, Bd3lm, E2d2, Mdlm
-from rcp_block_diffusion.generation import BlockSampler
+from rcp_block_diffusion.generate import BlockSampler
 from rcp_block_diffusion.importing import our_name
 from rcp_block_diffusion.loss import score
 from rcp_block_diffusion.sampler import Sampler

@@ -13,7 +13,7 @@ import rcp
 from rcp_block_diffusion.codec import Codec
 from rcp_block_diffusion.corpus import PromptedText
 from rcp_block_diffusion.news import News
-from rcp_text.rouge import Rouge
+from rcp_text._rouge import Rouge
 from rcp_text.vocabulary import Vocabulary
 
 TINY = ("run", Path(__file__).with_name("tiny.toml"), "--profile", "demo")

@@ -11,7 +11,7 @@ import torch
 
 import rcp
 from harness import result, tensors
-from rcp_text.grammar import Demo
+from rcp_text._grammar import Demo
 from rcp_translation.binarized import read_sentences
 from rcp_translation.components import ParallelText
 from rcp_translation.prepare import Cleaning

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import assert_same_run, checkpoints, losses, result, rows, wait_until
-from rcp_text.grammar import Demo
+from rcp_text._grammar import Demo
 
 TINY = Path(__file__).with_name("tiny.toml")
 RUN = ("run", TINY, "--profile=demo")

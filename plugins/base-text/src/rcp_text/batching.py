@@ -12,6 +12,8 @@ import numpy as np
 import rcp
 from rcp_text.sequences import Ints
 
+__all__ = ["Batches", "chunks", "shuffled_rows", "token_batches"]
+
 T = TypeVar("T")
 
 

@@ -13,6 +13,8 @@ from typing import Any
 
 import rcp
 
+__all__ = ["cached", "content_digest", "digest", "write_folder"]
+
 # Hashing a larger file takes long enough to be worth remembering.
 _REMEMBER_BYTES = 1 << 28
 _SEAL = "seal.json"

@@ -15,6 +15,8 @@ from rcp_text.cache import cached
 from rcp_text.sequences import Sequences, SequenceWriter
 from rcp_text.tokenizer import Tokenizer
 
+__all__ = ["Tokenized", "encoded", "tokenized"]
+
 # An encoding takes about 100 bytes a token until its ids are copied out.
 _CHUNK_CHARACTERS = 1 << 20
 _CHUNKS_AT_ONCE = 3

@@ -9,6 +9,8 @@ from typing import Any
 import rcp
 from rcp_text.pretrained import quiet_transformers
 
+__all__ = ["chosen_format", "save_model"]
+
 
 def chosen_format(format: str | None, *own: str) -> str:
     """`format`, which must be one of a model's `own`. The first is the default."""
@@ -29,3 +31,6 @@ def save_model(model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
     finally:
         logger.disabled = was_disabled
+    for file in folder.glob("*.safetensors"):
+        # safetensors ignores the user's umask.
+        file.chmod((folder / "config.json").stat().st_mode)

@@ -15,6 +15,8 @@ from typing import Any
 
 import rcp
 
+__all__ = ["HubSplit"]
+
 _FORM = re.compile(r"hf://(?P<path>.+):(?P<split>\w[\w.-]*(\[[^\]]*\])?)", re.DOTALL)
 _PROBE_SECONDS = 8
 

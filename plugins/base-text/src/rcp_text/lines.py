@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import rcp
 
+__all__ = ["read_lines"]
+
 MAX_LINE_CHARACTERS = 1 << 26
 _BLOCK = 1 << 16
 _BOMS = (

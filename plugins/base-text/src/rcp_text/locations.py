@@ -10,6 +10,8 @@ from pathlib import Path
 
 import rcp
 
+__all__ = ["Locations", "demo_split", "format_of", "listed", "plain_name"]
+
 Locations = rcp.Location | tuple[rcp.Location, ...]
 """The type of a setting that names data: a file, a glob, a Hub data set, or a list of those."""
 

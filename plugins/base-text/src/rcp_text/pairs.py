@@ -11,7 +11,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 import rcp
-from rcp_text import grammar
+from rcp_text import _grammar as grammar
 from rcp_text.cache import content_digest, digest
 from rcp_text.lines import read_lines
 from rcp_text.locations import (
@@ -23,6 +23,8 @@ from rcp_text.locations import (
     plain_name,
 )
 from rcp_text.records import STRUCTURED, Records
+
+__all__ = ["NAMES_IN_FOLDER", "Corpus", "Pair"]
 
 Pair = tuple[str, str]
 

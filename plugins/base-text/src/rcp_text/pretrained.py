@@ -10,6 +10,8 @@ from typing import Any
 import rcp
 from rcp_text.cache import write_folder
 
+__all__ = ["fetching", "has_tokenizer", "kept_config", "load_config", "load_model"]
+
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 
 

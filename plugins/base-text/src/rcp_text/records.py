@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import rcp
+from rcp_text._demo import DemoSplit
+from rcp_text._tables import table_rows
 from rcp_text.cache import content_digest, digest
-from rcp_text.demo import DemoSplit
 from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
 from rcp_text.locations import demo_split, find_files, format_of, is_hub, listed
-from rcp_text.tables import table_rows
+
+__all__ = ["STRUCTURED", "BadRecords", "Records"]
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".tsv", ".csv", ".parquet")
 STRUCTURED = (*_JSON, *_TABLES)

@@ -8,6 +8,8 @@ from typing import Protocol
 
 import rcp
 
+__all__ = ["limit_note"]
+
 
 class HasTexts(Protocol):
     def texts(self, split: str) -> Iterator[tuple[str, str]]:

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+__all__ = ["Ints", "SequenceWriter", "Sequences", "mapped"]
+
 Ints = NDArray[np.int64]
 
 

@@ -27,6 +27,8 @@ from rcp_text.records import (
     line_row,
 )
 
+__all__ = ["Bookmark", "Shard"]
+
 _STREAM_LOCK = threading.Lock()
 _BLOCK = 1 << 20
 

@@ -13,6 +13,8 @@ from rcp_text.cache import cached, content_digest
 if TYPE_CHECKING:
     import tokenizers
 
+__all__ = ["BYTES", "FILE", "Tokenizer", "learnt_bpe"]
+
 FILE = "tokenizer.json"
 BYTES = 256
 

@@ -14,6 +14,8 @@ from rcp_text.cache import write_folder
 from rcp_text.pretrained import kept_tokenizer
 from rcp_text.tokenizer import FILE, Tokenizer, learnt_bpe
 
+__all__ = ["FOLDER", "Vocabulary", "require_rows", "sampled"]
+
 FOLDER = "tokenizer"
 _CONFIG = "tokenizer_config.json"
 # More text no longer changes the merges much, and the learner holds every distinct word.

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 import rcp
-from rcp_block_diffusion.generation import BlockSampler
+from rcp_block_diffusion.decoding import Reader, reader_for
+from rcp_block_diffusion.generate import BlockSampler
 from rcp_block_diffusion.model import Causal, Model
-from rcp_block_diffusion.readers import Reader, reader_for
 
 Rows = list[list[int]]
 

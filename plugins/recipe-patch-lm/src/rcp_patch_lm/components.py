@@ -30,11 +30,9 @@ class ModelSettings:
     @rcp.hookimpl
     def export(self, model: Any, data: PackedData, format: str | None, folder: Path) -> str:
         from rcp_patch_lm.convert import export
+        from rcp_text.exporting import chosen_format
 
-        if format not in (None, "transformers"):
-            raise rcp.InputError(
-                f"there is no format '{format}'", "Choose from: transformers, safetensors."
-            )
+        chosen_format(format, "transformers")
         return export(model, data, folder, getattr(self, "remote_code", False))
 
 

@@ -13,7 +13,8 @@ from rcp_patch_lm import model as patched
 from rcp_patch_lm.batch import Batch
 from rcp_patch_lm.building import loaded, longest_row
 from rcp_patch_lm.data import PackedData
-from rcp_text.pretrained import fetching, kept_config
+from rcp_text.exporting import save_model
+from rcp_text.pretrained import kept_config, load_model
 from rcp_text.vocabulary import Vocabulary
 from rcp_torch.device import to_device
 from rcp_torch.tensor_files import distinct_state
@@ -67,17 +68,10 @@ def export(model: Any, data: PackedData, folder: Path, remote_code: bool) -> str
     model.generation_config = transformers.GenerationConfig(
         bos_token_id=data.bos, eos_token_id=ends, pad_token_id=data.bos
     )
-    transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
+    save_model(model, folder)
     tokenizer.export(folder)
-    for file in folder.glob("*.safetensors"):
-        # safetensors ignores the user's umask.
-        file.chmod((folder / "config.json").stat().st_mode)
 
-    with fetching(str(folder), "the export"):
-        stock = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, trust_remote_code=remote_code
-        )
+    stock, _ = load_model("AutoModelForCausalLM", str(folder), remote_code=remote_code)
     size = (2, min(data.settings.positions, 64))
     ids = torch.randint(tokenizer.size, size, generator=torch.Generator().manual_seed(0))
     ours = patched.logits(model, to_device(Batch.of(ids.numpy(), 1), model.device)).cpu()

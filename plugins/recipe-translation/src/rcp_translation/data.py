@@ -10,9 +10,10 @@ from itertools import chain
 from pathlib import Path
 
 import rcp
-from rcp_text import tokenizer
 from rcp_text.lines import read_lines
 from rcp_text.pairs import Corpus, Pair
+from rcp_text.tokenizer import FILE, Tokenizer, learnt_bpe
+from rcp_text.vocabulary import require_rows
 from rcp_translation import SPECIALS
 from rcp_translation.binarized import Binarized, find_corpus
 from rcp_translation.components import ParallelText
@@ -48,12 +49,9 @@ class ParallelData:
             raise rcp.InputError(
                 "data.bpe_codes is set, but the data has no dictionary", "Unset it: rcp learns BPE."
             )
-        kept = self._context.assets / tokenizer.FILE
-        found = tokenizer.Tokenizer(kept) if kept.exists() else self._learn()
-        if found.size > self.vocab_size:
-            raise rcp.InputError(
-                f"{kept} has {found.size:,} pieces, more than data.vocab_size", "Raise it."
-            )
+        kept = self._context.assets / FILE
+        found = Tokenizer(kept) if kept.exists() else self._learn()
+        require_rows(found.size, self.vocab_size)
         return Bpe(found)
 
     def split(self, name: str) -> Pairs | None:
@@ -122,7 +120,7 @@ class ParallelData:
         cleaning = self._cleaning if name == "train" else None
         return encode(corpus, cleaning, self.vocabulary, self.vocab_size, self._context.log)
 
-    def _learn(self) -> tokenizer.Tokenizer:
+    def _learn(self) -> Tokenizer:
         corpus = self._corpus("train")
         assert isinstance(corpus, Corpus)
 
@@ -134,14 +132,14 @@ class ParallelData:
             return chain.from_iterable(usable_pairs(corpus, self._cleaning, Counter()))
 
         key = [corpus.fingerprint, vars(self._cleaning)]
-        return tokenizer.learnt_bpe(texts, key, self._settings.vocab_size, SPECIALS, self._context)
+        return learnt_bpe(texts, key, self._settings.vocab_size, SPECIALS, self._context)
 
     @cached_property
     def _dictionary(self) -> Dictionary | None:
         """The original's kind of vocabulary, if the run was imported or its data is binarised."""
         settings, assets = self._settings, self._context.assets
         kept, codes = assets / DICTIONARY_FILE, assets / CODES_FILE
-        if (assets / tokenizer.FILE).exists():
+        if (assets / FILE).exists():
             return None
         if not kept.exists():
             if not isinstance(corpus := self._corpus("train"), Binarized):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import rcp
+from rcp_text.exporting import chosen_format
 from rcp_text.sequences import Sequences
 from rcp_torch.device import to_device
 from rcp_translation import EOS, SPECIALS
@@ -23,12 +24,7 @@ _TOLERANCE = 2e-3
 
 
 def export(model: EncoderDecoder, vocabulary: Codec, format: str | None, folder: Path) -> str:
-    name = format or "transformers"
-    if name not in _LAYOUTS:
-        raise rcp.InputError(
-            f"a translation model has no format '{name}'",
-            f"Choose among {', '.join(_LAYOUTS)} and safetensors.",
-        )
+    name = chosen_format(format, *_LAYOUTS)
     if not importlib.util.find_spec(name):
         raise rcp.InputError(f"this format needs the package {name}", f"pip install {name}")
     layout = _LAYOUTS[name]

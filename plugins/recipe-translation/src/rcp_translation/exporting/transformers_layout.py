@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from rcp_text.exporting import save_model
+from rcp_text.pretrained import load_model
 from rcp_translation import EOS, PAD
 from rcp_translation.components import BeamSearch
 from rcp_translation.model import EncoderDecoder
@@ -63,7 +65,7 @@ def write(model: EncoderDecoder, folder: Path) -> None:
         suppress_tokens=[PAD],
         **ids,
     )
-    stock.save_pretrained(folder)
+    save_model(stock, folder)
 
 
 def _weights(model: EncoderDecoder) -> Iterator[tuple[str, Tensor]]:
@@ -88,9 +90,7 @@ def _split(module: nn.Module, names: list[str]) -> Iterator[tuple[str, Tensor]]:
 @torch.no_grad()
 def score(folder: Path, sources: list[list[int]], targets: list[list[int]]) -> list[float]:
     """The log-probability of every target token, by the model in `folder`."""
-    import transformers
-
-    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    stock, _ = load_model("AutoModelForSeq2SeqLM", str(folder))
     source, target = (
         pad_sequence([torch.tensor(ids) for ids in side], True, PAD) for side in (sources, targets)
     )
