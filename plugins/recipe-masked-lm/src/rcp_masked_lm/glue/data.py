@@ -128,7 +128,7 @@ class LabelledData:
             side.truncate(share + 1)
             side.truncate(share)
             room -= len(side)
-        return self.tokenizer.post_process(*sides)
+        return self.tokenizer.post_process(sides[0], sides[1] if sides[1:] else None)
 
     def _key(self, tables: Sequence[Table]) -> list[Any]:
         return [self.problem.fields, *(table.fingerprint for table in tables)]
