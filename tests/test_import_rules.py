@@ -61,7 +61,7 @@ def breach(name, package, needs):
         module, _, last = name.rpartition(".")
         is_listed = module in PUBLIC and last in importlib.import_module(module).__all__
         is_provisional = name.startswith("rcp_torch.engine.") and "._" not in name
-        return None if is_listed or is_provisional else "is private"
+        return None if name in PUBLIC or is_listed or is_provisional else "is private"
     if top.startswith("rcp_"):
         return "belongs to another plugin"
     # A package that is not installed here is taken to be named like its distribution.

@@ -49,9 +49,16 @@ def misfits(
 
 
 def note_judge(state: State, stage: Stage, splits: Mapping[str, Split]) -> bool:
-    """Record what decides the best checkpoint. Returns whether earlier scores are out of date."""
+    """Record what decides the best checkpoint. Returns whether earlier scores are out of date.
+
+    If they are, a validation of the latest weights falls due again.
+    """
     old, new = state.judged_by, judging(stage)
     new["data.valid"] = splits["valid"].summary.fingerprint if "valid" in splits else ""
     state.judged_by = new
     # A setting that only one side has came with another `use`, or with another release.
-    return any(old[key] != new[key] for key in old.keys() & new.keys())
+    if all(old[key] == new[key] for key in old.keys() & new.keys()):
+        return False
+    state.validation_due = "valid" in splits and (state.validation_due or state.valid is not None)
+    state.valid = None
+    return True

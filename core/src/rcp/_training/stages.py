@@ -63,9 +63,7 @@ class Run:
             fresh = not (latest or state.step or stage.train.init_from)
             task = Task(stage, data, engine, self.context, fresh, state.choices)
             peak_lr = self._restore(task, state, is_saved=bool(latest or state.step))
-            if is_outdated := note_judge(state, stage, splits):
-                state.validation_due |= state.valid is not None
-                state.validation_due, state.valid = state.validation_due and "valid" in splits, None
+            is_outdated = note_judge(state, stage, splits)
             if not self.begun:
                 self._begin(engine, state, misfits(state, stage, splits, peak_lr))
             self._announce(task, state)
