@@ -59,7 +59,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     parser.add_argument("test", help="held-out texts, in the form of the run's data")
-    parser.add_argument("--strengths", type=float, nargs="+", default=[30, 100, 300])
+    parser.add_argument("--strengths", type=float, nargs="+", default=[1, 3, 10])
     parser.add_argument("--out", type=Path, default=Path("runs/steering"), help="kept and reused")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
