@@ -31,7 +31,7 @@ SCENARIOS = {
         {**AUTO, **SCORED, "train.save_every": 2},
         {**SHORT_OF_MEMORY, "loss.fault": "memory_backward"},
     ),
-    "nan": ({**SHORT, "optimizer.lr": 0}, {"loss.fault": "nan", "optimizer.lr": 0.5}),
+    "nan": ({"optimizer.lr": 0}, {"loss.fault": "nan", "optimizer.lr": 0.5}),
     "fp16": ({**SHORT, "train.precision": "fp16", "train.max_steps": 10}, {}),
     "resumed": ({**SHORT, "model.dropout": 0.2}, {}),
 }
@@ -45,14 +45,16 @@ def check_engines(cli, processes, plan):
     for engine, name in runs:
         recipe, (both, further) = "staged.toml" if name == "staged" else STACK, SCENARIOS[name]
         out, settings = f"{engine}-{name}", {**both, **further, **plan[engine][0]}
+        # A run that ended with every update skipped would count as failed.
+        early = ["--stop-after=6"] * (name == "nan")
         if name == "late_memory":
             settings["loss.once_saved"] = out
         if name == "resumed":
             commands[engine, "unbroken"] = command(recipe, f"{engine}-unbroken", set=settings)
             commands[engine, "stop"] = command(recipe, out, "--stop-after=3", set=settings)
         else:
-            cli("run", recipe, "--out", name, set=both)
-        commands[engine, name] = command(recipe, out, set=settings)
+            cli("run", recipe, "--out", name, *early, set=both)
+        commands[engine, name] = command(recipe, out, *early, set=settings)
     sent = run_together(processes, list(commands.values()))
     for engine, name in runs:
         check_run(cli, engine, name)

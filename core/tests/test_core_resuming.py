@@ -91,7 +91,10 @@ def test_saving_by_the_clock(cli):
     ],
 )
 def test_a_signal_saves_and_says_how_to_go_on(cli, number):
+    # Under nohup the child would inherit a SIGHUP that is ignored.
+    inherited = signal.signal(number, signal.SIG_DFL)
     child = cli.start(*RUN, set=ENDLESS)
+    signal.signal(number, inherited)
     try:
         wait_until(lambda: rows("run"), child)
         if number == signal.SIGINT:
