@@ -30,7 +30,7 @@ def trainer(run: Path, options: argparse.Namespace) -> float:
 
     recipe = tomllib.loads((run / "recipe.toml").read_text())
     sizes, data = recipe["model"], recipe["data"]
-    keys = ("train", "field", "vocab_size", "sequence_tokens", "batch_tokens", "shuffle")
+    keys = ("train", "text", "vocab_size", "sequence_tokens", "batch_tokens", "shuffle")
     settings = PackedText(**{key: data[key] for key in keys})
     split = settings.build_data(rcp.Context(1, run / "assets", print)).split("train")
     dataset = [
