@@ -19,7 +19,7 @@ from rcp import _hardware, _plugins, _signals, _watch
 from rcp._console import Console
 from rcp._errors import InputError, RunError
 from rcp._hooks import hookimpl
-from rcp._recipe.layers import Origin, Table, node_of
+from rcp._recipe.layers import Leaf, Origin, Table
 from rcp._recipe.source import component
 from rcp._run.disk import writing
 from rcp._run.failure import Failure
@@ -165,8 +165,8 @@ class Automatic:
                     f"{job.processes} processes need a launcher",
                     "Install rcp-backend-torchrun from plugins/backend-torchrun, or pass -n 1.",
                 )
-            table = node_of({"use": "torchrun"}, Origin("launch.use = auto", Path()))
-            assert isinstance(table, Table)
+            origin = Origin("launch.use = auto", Path())
+            table = Table(origin, {"use": Leaf("torchrun", origin)})
             return int(component("launch", table).call("launch", job=job))
         if job.dry_run:
             return job.run([sys.executable, "-m", job.module, *job.arguments], {})

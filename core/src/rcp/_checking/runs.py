@@ -17,7 +17,7 @@ from rcp import _plugins
 from rcp._checking.findings import Breach, NotTried, difference
 from rcp._checking.variants import using, without_dropout
 from rcp._recipe.resolved import Component, Recipe, Stage
-from rcp._run.checkpoints import Checkpoint
+from rcp._run.checkpoints import MANIFEST, Checkpoint
 from rcp._run.folder import RunFolder
 from rcp._run.request import Request
 from rcp._run.start import start
@@ -149,7 +149,7 @@ def _rows(folder: RunFolder) -> dict[tuple[int, str], dict[str, float]]:
 
 
 def _checksums(folder: RunFolder) -> dict[str, Any]:
-    return json.loads((latest(folder).path / "manifest.json").read_bytes())["files"]
+    return json.loads((latest(folder).path / MANIFEST).read_bytes())["files"]
 
 
 def _logged(folder: RunFolder, words: str) -> str:

@@ -17,7 +17,7 @@ from rcp_text.cache import content_digest, digest
 from rcp_text.hub import HubSplit
 from rcp_text.lines import read_lines
 from rcp_text.locations import Locations, demo_split, format_of, listed, plain_name
-from rcp_text.records import STRUCTURED, Records
+from rcp_text.records import Records
 
 _FOLDER_SPLITS = {"train": "train", "valid": "val", "test": "test"}
 _FOLDER_MARK = "dataset_dict.json"
@@ -60,7 +60,7 @@ class Texts:
         name = plain_name(origin).stem if isinstance(origin, Path) else str(origin)
         if self.is_authors_file() and "\t" in self._first_line():
             yield from ((pair.target, pair.style or name) for pair in self._authors_pairs())
-        elif isinstance(origin, Path) and format_of(origin) not in STRUCTURED:
+        elif isinstance(origin, Path) and self.records.is_plain:
             yield from ((line, name) for line in read_lines(origin))
         elif settings.parallel:
             for texts in self.records.read(settings.styles):
@@ -82,7 +82,7 @@ class Texts:
         if not isinstance(path, Path) or not usual:
             return False
         if format_of(path) != ".tsv":
-            return format_of(path) not in STRUCTURED
+            return self.records.is_plain
         cells = self._first_line().split("\t")
         return not {cell.strip(' "').lower() for cell in cells} & set(fields[:2])
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import rcp
 from rcp_text.documents import Tokenized, tokenized
-from rcp_text.locations import format_of, listed
-from rcp_text.records import STRUCTURED, BadRecords, Records
+from rcp_text.locations import listed
+from rcp_text.records import BadRecords, Records
 from rcp_text.vocabulary import Vocabulary, sampled
 
 _SHARDS = (".hdf5", ".h5")
@@ -80,7 +80,7 @@ class Documents:
 
     def _read(self, file: Records, bad: BadRecords, counts: Counter[str]) -> Iterator[str]:
         texts = (text for (text,) in file.read([self.field], bad=bad))
-        if isinstance(file.origin, Path) and format_of(file.origin) not in STRUCTURED:
+        if file.is_plain:
             return _articles(texts, counts)
         return texts
 
