@@ -18,7 +18,7 @@ import tempfile
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints, is_typeddict
 
 import click
 from click.testing import CliRunner
@@ -30,12 +30,21 @@ from rcp._hooks import SPECS, hook_names, required_hooks
 from rcp._recipe.reference import settings_of
 from rcp._recipe.source import Head
 from rcp._recipe.train import Train
+from rcp.testing import Finding
+from rcp_perf.bench import Report as BenchReport
+from rcp_slurm.commands import Report as SlurmReport
+from rcp_text.documents import Tokenized
+from rcp_text.pairs import Corpus
+from rcp_text.records import Records
+from rcp_torch.foreign import Inert
 
 ROOT = Path(__file__).resolve().parents[1]
 FILE = ROOT / "tests/public_surface.txt"
 GROUPS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
 # Tables whose keys are the data's, a plugin's or a library's, and not rcp's.
 _OPEN = ("counts", "kernels", "versions", "state", "files", "settings", "published")
+# Their constructors are private: a function or a class method gives them.
+_MADE_BY_RCP = (rcp.ResolvedRecipe, rcp.TrainedRun, Corpus, Inert, Records, Tokenized)
 
 
 def public_modules() -> list[str]:
@@ -66,7 +75,7 @@ def _python() -> Iterator[str]:
 
 def _members(title: str, kind: type) -> Iterator[str]:
     own = [base for base in kind.__mro__ if base.__module__.startswith("rcp")]
-    if own and kind not in (rcp.ResolvedRecipe, rcp.TrainedRun):  # Only rcp makes these two.
+    if own and kind not in _MADE_BY_RCP:
         with contextlib.suppress(ValueError):
             yield from _parameters(title, kind)
     for base in own:
@@ -151,6 +160,16 @@ def _json() -> Iterator[str]:
         for key, item in value.items() if isinstance(value, dict) else ():
             yield f"json {path}{key}"
             yield from () if key in _OPEN else fields(item, f"{path}{key}.")
+
+    def declared(kind: type, path: str) -> Iterator[str]:
+        for key, hint in get_type_hints(kind).items():
+            yield f"json {path}{key}"
+            yield from declared(hint, f"{path}{key}.") if is_typeddict(hint) else ()
+
+    # These take too long to run here, or need a cluster.
+    reports = {"bench": BenchReport, "slurm status": SlurmReport, "plugins check": Finding}
+    for name, report in reports.items():
+        yield from declared(report, f"rcp {name}: ")
 
     def printed(*arguments: str) -> str:
         outcome = CliRunner().invoke(main, arguments, catch_exceptions=False)

@@ -33,7 +33,7 @@ SCENARIOS = {
     ),
     "nan": ({"optimizer.lr": 0}, {"loss.fault": "nan", "optimizer.lr": 0.5}),
     "fp16": ({**SHORT, "train.precision": "fp16", "train.max_steps": 10}, {}),
-    "resumed": ({**SHORT, "model.dropout": 0.2}, {}),
+    "resumed": ({**SHORT, "model.dropout": 0.2, "train.eval_every": 1}, {}),
 }
 
 
@@ -51,7 +51,9 @@ def check_engines(cli, processes, plan):
             settings["loss.once_saved"] = out
         if name == "resumed":
             commands[engine, "unbroken"] = command(recipe, f"{engine}-unbroken", set=settings)
-            commands[engine, "stop"] = command(recipe, out, "--stop-after=3", set=settings)
+            # Under another rule for the best, so that resuming loads an old checkpoint in between.
+            worst = {**settings, "train.best": "max valid.loss"}
+            commands[engine, "stop"] = command(recipe, out, "--stop-after=3", set=worst)
         else:
             cli("run", recipe, "--out", name, *early, set=both)
         commands[engine, name] = command(recipe, out, *early, set=settings)
@@ -67,6 +69,7 @@ def check_run(cli, engine, name):
         assert result(out)["skipped_steps"] == 6
         assert tensors(out) == tensors(name)
     elif name == "resumed":
+        assert "The way of judging has changed" in Path(out, "run.log").read_text()
         for stem in ("model", "optimizer", "ema"):
             assert tensors(out, stem) == tensors(f"{engine}-unbroken", stem)
     elif name == "fp16":
@@ -117,7 +120,7 @@ def test_zero_equals_one_process(cli):
     plan = {
         "zero1": (ENGINES["zero1"], ["long"]),
         "zero2": (ENGINES["zero2"], ["long", "nan"]),
-        "zero3": (thrifty_zero(), ["long", "staged", "late_memory"]),
+        "zero3": (thrifty_zero(), ["long", "staged", "late_memory", "resumed"]),
     }
     check_engines(cli, 2, plan)
 

@@ -203,14 +203,17 @@ def test_short_texts_are_not_taken_for_a_header(tmp_path, text):
 def test_a_glob_leaves_no_file_out_unseen(tmp_path):
     for name in ("a.en", "a.de", "a.fr"):
         (tmp_path / name).write_text("text\n")
-    assert len(Corpus.find("train", f"{tmp_path}/*", "en", "de").parts) == 1
+    assert list(Corpus.find("train", f"{tmp_path}/*", "en", "de").pairs()) == [("text", "text")]
     (tmp_path / "b.en.txt").touch()
     with pytest.raises(rcp.SettingError, match=r"b\.en\.txt, which belongs to no corpus"):
         Corpus.find("train", f"{tmp_path}/*", "en", "de")
 
 
 def test_a_demo_location_names_its_corpus_and_split():
-    assert Corpus.find("valid", "demo://grammar:valid", "en", "de").parts[0].split == "valid"
+    valid, test = (
+        Corpus.find("valid", f"demo://grammar:{s}", "en", "de") for s in ("valid", "test")
+    )
+    assert set(valid.pairs()).isdisjoint(test.pairs())
     with pytest.raises(rcp.SettingError, match="Choose from: demo://grammar:train"):
         Corpus.find("valid", "demo://valid", "en", "de")
 

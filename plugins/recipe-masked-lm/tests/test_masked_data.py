@@ -120,6 +120,13 @@ def test_articles_in_plain_text_equal_json_documents(split, tmp_path):
     assert second.summary.counts["empty documents skipped"] == 1
 
 
+def test_of_several_fields_a_record_gives_the_first_that_it_has(split, tmp_path):
+    (mixed := tmp_path / "a.jsonl").write_text('{"page": "a b"}\n{"page": "c", "text": "b a a"}\n')
+    (plain := tmp_path / "b.jsonl").write_text('{"text": "a b"}\n{"text": "b a a"}\n')
+    first, second = split(train=mixed, text=("text", "page")), split(train=plain)
+    assert list(first.inputs()) == list(second.inputs())
+
+
 def test_bad_records_are_refused_or_counted(split, tmp_path):
     (file := tmp_path / "a.jsonl").write_text('{"text": "a b a b"}\n{"text": null}\n')
     with pytest.raises(rcp.InputError, match=r"a\.jsonl:2"):

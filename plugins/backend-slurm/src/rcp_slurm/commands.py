@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from pathlib import Path
+from typing import TypedDict
 
 import click
 
@@ -12,6 +13,17 @@ import rcp
 from rcp_slurm.queue import Submission, call
 
 _run = click.argument("run", type=click.Path(path_type=Path))
+
+
+class Report(TypedDict):
+    """What `status --json` prints."""
+
+    job: str
+    state: str
+    requeues: int
+    status: str | None
+    checkpoint: str | None
+    error: str | None
 
 
 @click.group()
@@ -34,7 +46,7 @@ def status(run: Path, as_json: bool) -> None:
     submission = _submission(run)
     state, result = submission.state(), submission.result()
     saved = sorted(path.name for path in run.glob("checkpoints/step-*"))
-    report = {
+    report: Report = {
         "job": submission.id,
         "state": state.name,
         "requeues": state.requeues,

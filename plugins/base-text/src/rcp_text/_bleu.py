@@ -7,20 +7,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 import rcp
-from rcp_text.scoring import HasTexts, generated, limit_note
+from rcp_text.scoring import AgainstReferences, HasTexts, limit_note
 
 
 @dataclass(frozen=True)
-class Bleu:
+class Bleu(AgainstReferences):
     """sacreBLEU of the generated texts: `bleu` is cased and `bleu_uncased` is not."""
 
     tokenize: Literal["13a", "intl", "zh", "char", "none"] = "13a"
     """sacreBLEU's tokenizer."""
-    valid_examples: int | None = None
-    """Decode only the first so many validation examples: none for 0. It never limits the test."""
-
-    def __post_init__(self) -> None:
-        rcp.require_range(self, "valid_examples", at_least=0)
 
     @rcp.hookimpl
     def evaluate(
@@ -28,7 +23,7 @@ class Bleu:
     ) -> rcp.Scores:
         from sacrebleu.metrics.bleu import BLEU
 
-        samples = generated(data, split, generate, self.valid_examples)
+        samples = self.generated(data, split, generate)
         if not samples:
             return rcp.Scores({})
         note = limit_note(split, self.valid_examples, len(samples))

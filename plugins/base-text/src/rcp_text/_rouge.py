@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import rcp
-from rcp_text.scoring import HasTexts, generated, limit_note
+from rcp_text.scoring import AgainstReferences, HasTexts, limit_note
 
 _KINDS = ("rouge1", "rouge2", "rougeL")
 
 
 @dataclass(frozen=True)
-class Rouge:
+class Rouge(AgainstReferences):
     """`rouge1`, `rouge2` and `rougeL` of the generated texts: the mean F1, times 100.
 
     Words are runs of the letters a to z and digits, in either case, so it suits English only.
@@ -22,11 +22,6 @@ class Rouge:
 
     stem: bool = False
     """Compare words by their Porter stems."""
-    valid_examples: int | None = None
-    """Decode only the first so many validation examples: none for 0. It never limits the test."""
-
-    def __post_init__(self) -> None:
-        rcp.require_range(self, "valid_examples", at_least=0)
 
     @rcp.hookimpl
     def evaluate(
@@ -35,7 +30,7 @@ class Rouge:
         from rouge_score.rouge_scorer import RougeScorer
         from rouge_score.tokenizers import DefaultTokenizer
 
-        samples = generated(data, split, generate, self.valid_examples)
+        samples = self.generated(data, split, generate)
         if not samples:
             return rcp.Scores({})
         # Left to choose its own tokenizer, the scorer logs through absl, which takes over logging.

@@ -15,10 +15,15 @@ from typing import Any
 
 import rcp
 
-__all__ = ["HubSplit"]
+__all__ = ["local_dataset"]
 
 _FORM = re.compile(r"hf://(?P<path>.+):(?P<split>\w[\w.-]*(\[[^\]]*\])?)", re.DOTALL)
 _PROBE_SECONDS = 8
+
+
+def local_dataset(folder: Path, split: str) -> Any:
+    """One split of a data set's folder, as a `datasets.Dataset`."""
+    return HubSplit(os.path.abspath(folder), None, None, split).load()
 
 
 @dataclass(frozen=True)

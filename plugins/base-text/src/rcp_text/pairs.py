@@ -63,8 +63,8 @@ Part = AlignedFiles | Records | grammar.Demo
 class Corpus:
     """Pairs in aligned files, in tables, on the Hub, or from the demo grammar."""
 
-    parts: tuple[Part, ...]
-    sides: Pair
+    _parts: tuple[Part, ...]
+    _sides: Pair
     """The source's and the target's file suffix, field or column."""
 
     @classmethod
@@ -79,13 +79,13 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.sides, *map(_fingerprint, self.parts)])
+        return digest([self._sides, *map(_fingerprint, self._parts)])
 
     def pairs(self) -> Iterator[Pair]:
         """The pairs, without the white space around them."""
-        for part in self.parts:
+        for part in self._parts:
             found = (
-                part.read(self.sides, headerless=True)
+                part.read(self._sides, headerless=True)
                 if isinstance(part, Records)
                 else part.pairs()
             )
@@ -94,7 +94,7 @@ class Corpus:
 
     def check_if_small(self) -> None:
         """Compare line counts where that takes no noticeable time."""
-        aligned = [part for part in self.parts if isinstance(part, AlignedFiles)]
+        aligned = [part for part in self._parts if isinstance(part, AlignedFiles)]
         if sum(_text_bytes(part.source) for part in aligned) < _SMALL_BYTES:
             for part in aligned:
                 for _ in part.pairs():
@@ -103,7 +103,7 @@ class Corpus:
     def rough_tokens(self) -> float | None:
         """Tokens on one side, judged from file sizes. None for data that is not here yet."""
         total = 0.0
-        for part in self.parts:
+        for part in self._parts:
             if isinstance(part, grammar.Demo):
                 total += sum(len(target.split()) + 2 for _, target in part.pairs())
             elif isinstance(part, AlignedFiles):

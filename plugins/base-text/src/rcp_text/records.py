@@ -19,7 +19,7 @@ from rcp_text.hub import HubSplit
 from rcp_text.lines import MAX_LINE_CHARACTERS, read_lines
 from rcp_text.locations import demo_split, find_files, format_of, is_hub, listed
 
-__all__ = ["STRUCTURED", "BadRecords", "Records"]
+__all__ = ["BadRecords", "Records"]
 
 _JSON, _TABLES = (".jsonl", ".ndjson", ".json"), (".tsv", ".csv", ".parquet")
 STRUCTURED = (*_JSON, *_TABLES)

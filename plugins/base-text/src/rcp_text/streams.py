@@ -50,32 +50,31 @@ _Found = tuple[int, int, Row]
 
 @dataclass(frozen=True)
 class Shard:
-    records: Records
-    part: int = 0
-    stream: Any = None
-    """That part of a Hub data set, as a `datasets.IterableDataset`, if it is not downloaded."""
-    folder_glance: str | None = None
-    """Of the files, if that data set is a local folder."""
+    """A file, or a whole Hub data set that is first downloaded."""
 
-    @classmethod
-    def streamed(cls, records: Records) -> list[Shard]:
+    records: Records
+
+    @staticmethod
+    def streamed(records: Records) -> Sequence[Shard]:
         """A file, or each of the files of a Hub data set, which is then read as it is needed."""
         if not isinstance(origin := records.origin, HubSplit):
-            return [cls(records)]
+            return [Shard(records)]
         whole = origin.load(streaming=True)
         parts = whole.num_shards
-        glance = _folder_glance(origin.path) if os.path.isabs(origin.path) else None
-        return [cls(records, part, whole.shard(parts, part), glance) for part in range(parts)]
+        name = _folder_glance(origin.path) if os.path.isabs(origin.path) else origin.path
+        return [
+            _HubShard(records, part, whole.shard(parts, part), _hub_glance(origin, name, part))
+            for part in range(parts)
+        ]
 
     def __str__(self) -> str:
-        return f"{self.records.origin}{'' if self.stream is None else f', shard {self.part}'}"
+        return str(self.records.origin)
 
     def glance(self) -> str:
         """A fingerprint that reads little: a file's size and both its ends."""
         origin = self.records.origin
         if isinstance(origin, HubSplit):
-            name = self.folder_glance or origin.path
-            return digest([name, origin.config, origin.revision, origin.split, self.part])
+            return _hub_glance(origin, origin.path, 0)
         return _file_glance(origin) if isinstance(origin, Path) else self.records.fingerprint
 
     def texts(
@@ -96,16 +95,27 @@ class Shard:
         origin = self.records.origin
         if isinstance(origin, Path) and has_record_lines(origin) and not _is_wide(origin):
             return _lines(origin, start, field if self.records.is_plain else None)
-        if self.stream is None:
-            rows = self.records.rows([field], done=start.number)
-        else:
-            rows = self._from_hub(start.number)
+        rows = self.records.rows([field], done=start.number)
         return ((number, 0, row) for number, row in enumerate(rows, start.number))
 
-    def _from_hub(self, done: int) -> Iterator[Row]:
+
+@dataclass(frozen=True)
+class _HubShard(Shard):
+    part: int
+    stream: Any
+    """That part, as a `datasets.IterableDataset`."""
+    known_glance: str
+
+    def __str__(self) -> str:
+        return f"{self.records.origin}, shard {self.part}"
+
+    def glance(self) -> str:
+        return self.known_glance
+
+    def _rows(self, field: str, start: Bookmark) -> Iterator[_Found]:
         try:
-            for number, row in enumerate(_in_turns(self.stream.skip(done)), done + 1):
-                yield f"{self}, record {number}", row
+            for number, row in enumerate(_in_turns(self.stream.skip(start.number)), start.number):
+                yield number, 0, (f"{self}, record {number + 1}", row)
         except Exception as error:  # The library passes on the errors of many others.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise rcp.RunError(
@@ -126,6 +136,10 @@ def _in_turns(stream: Iterable[Any]) -> Iterator[Any]:
         if not taken:
             return
         yield taken[0]
+
+
+def _hub_glance(origin: HubSplit, name: str, part: int) -> str:
+    return digest([name, origin.config, origin.revision, origin.split, part])
 
 
 def _file_glance(path: Path) -> str:

@@ -14,7 +14,7 @@ import rcp
 from rcp_guided_diffusion import demo
 from rcp_guided_diffusion.components import ParaphrasePairs
 from rcp_text.cache import content_digest, digest
-from rcp_text.hub import HubSplit
+from rcp_text.hub import local_dataset
 from rcp_text.lines import read_lines
 from rcp_text.locations import Locations, demo_split, format_of, listed, plain_name
 from rcp_text.records import Records
@@ -136,7 +136,7 @@ class Tokenised:
 
     @cached_property
     def dataset(self) -> Any:
-        return HubSplit(str(self.folder), None, None, self.split).load()
+        return local_dataset(self.folder, self.split)
 
     def __str__(self) -> str:
         return str(self.folder / self.split)

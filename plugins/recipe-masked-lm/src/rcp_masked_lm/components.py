@@ -93,8 +93,8 @@ class MaskedText:
     """Given like `train`. A folder of shards stands for those with `test` in the name."""
     test: Locations | None = None
     """Given like `valid`."""
-    text: str = "text"
-    """The field or column that holds a document."""
+    text: str | tuple[str, ...] = "text"
+    """The field that holds a document; of a list, the first that the record has."""
     tokenizer: rcp.NameOrPath | None = None
     """A Hub name, a folder or a `vocab.txt`. Unset, lower-case WordPiece is learnt from `train`."""
     vocab_size: int = 30522
@@ -119,8 +119,9 @@ class MaskedText:
         rcp.require_range(self, "max_bad_records", at_least=0)
         rcp.require_range(self, "mask_fraction", above=0, at_most=1)
         rcp.require_range(self, "short_fraction", at_least=0, at_most=1)
-        if not self.train:
-            raise rcp.SettingError("train", "is empty", "Name the training data.")
+        for key in ("train", "text"):
+            if not getattr(self, key):
+                raise rcp.SettingError(key, "is empty", "Name at least one.")
 
     @rcp.hookimpl
     def check_inputs(self) -> None:

@@ -12,6 +12,7 @@ import rcp
 from rcp_text.documents import Tokenized, tokenized
 from rcp_text.locations import listed
 from rcp_text.records import BadRecords, Records
+from rcp_text.streams import Bookmark, Shard
 from rcp_text.vocabulary import Vocabulary, sampled
 
 _SHARDS = (".hdf5", ".h5")
@@ -48,12 +49,12 @@ class Source:
 @dataclass(frozen=True)
 class Documents:
     files: Sequence[Records]
-    field: str
+    fields: str | Sequence[str]
     max_bad_records: int
     log: Callable[[str], None]
 
-    def key(self) -> list[str]:
-        return [self.field, *(file.fingerprint for file in self.files)]
+    def key(self) -> list[object]:
+        return [self.fields, *(file.fingerprint for file in self.files)]
 
     def tokenized(self, vocabulary: Vocabulary, name: str) -> Tokenized:
         found = tokenized(self._texts, ["masked", *self.key()], vocabulary, name, self.log)
@@ -79,7 +80,7 @@ class Documents:
             counts[_WORST] = max(counts[_WORST], bad.count)
 
     def _read(self, file: Records, bad: BadRecords, counts: Counter[str]) -> Iterator[str]:
-        texts = (text for (text,) in file.read([self.field], bad=bad))
+        texts = (text for _, text in Shard(file).texts(listed(self.fields), Bookmark(), bad))
         if file.is_plain:
             return _articles(texts, counts)
         return texts

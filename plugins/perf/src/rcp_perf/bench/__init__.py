@@ -8,7 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import click
 
@@ -19,6 +19,31 @@ _ONLY_TRAINING = (
     *("train.log_every=1", "train.eval_every=0", "train.save_every=0", "train.stop_when=[]"),
     "track.use=none",
 )
+
+
+class Timing(TypedDict):
+    tokens_per_second: float
+    peak_bytes: float
+    share_of_peak: float
+
+
+class Timings(TypedDict):
+    plain: Timing
+    kernels: Timing
+
+
+class Report(TypedDict):
+    """What `--json` prints."""
+
+    recipe: str
+    profile: str
+    device: str
+    precision: str
+    steps: int
+    flops_per_token: float
+    peak_flops_per_second: float
+    kernels: dict[str, str]
+    runs: Timings
 
 
 @click.command()
@@ -56,7 +81,17 @@ def bench(
     ]
     token_flops = counted.figures["flops"] / max(1, counted.rows[-1]["tokens"])
     peak, result = max(run.figures["flops_per_second"] for run in runs), runs[1].result
-    report = {
+
+    def timing(run: _Run) -> Timing:
+        first, last = run.rows[warmup_steps - 1], run.rows[-1]
+        speed = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
+        return {
+            "tokens_per_second": speed,
+            "peak_bytes": run.figures["peak_bytes"],
+            "share_of_peak": speed * token_flops / peak,
+        }
+
+    report: Report = {
         "recipe": result["recipe"],
         "profile": result["profile"],
         "device": result["environment"]["device"],
@@ -65,16 +100,8 @@ def bench(
         "flops_per_token": token_flops,
         "peak_flops_per_second": peak,
         "kernels": result["choices"]["kernels"],
-        "runs": {},
+        "runs": {"plain": timing(runs[0]), "kernels": timing(runs[1])},
     }
-    for name, run in zip(("plain", "kernels"), runs, strict=True):
-        first, last = run.rows[warmup_steps - 1], run.rows[-1]
-        speed = (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
-        report["runs"][name] = {
-            "tokens_per_second": speed,
-            "peak_bytes": run.figures["peak_bytes"],
-            "share_of_peak": speed * token_flops / peak,
-        }
     click.echo(json.dumps(report, indent=2) if as_json else _table(report))
 
 
@@ -106,15 +133,16 @@ def _run(title: str, mode: str, arguments: list[str], steps: int) -> _Run:
         return _Run(rows, result, json.loads(figures.read_bytes()))
 
 
-def _table(report: dict[str, Any]) -> str:
+def _table(report: Report) -> str:
     lines = [
         f"{report['recipe']} ({report['profile']}) on {report['device']}, {report['precision']};"
         f" matrix-multiply peak {report['peak_flops_per_second'] / 1e9:,.0f} GFLOP/s",
         f"{'':<10}{'tokens/s':>12}{'speed-up':>10}{'peak memory':>14}{'share of peak':>15}",
     ]
-    for name, run in report["runs"].items():
-        speed, size, share = run.values()
-        gain = speed / report["runs"]["plain"]["tokens_per_second"]
+    plain = report["runs"]["plain"]
+    for name, run in (("plain", plain), ("kernels", report["runs"]["kernels"])):
+        speed, size, share = run["tokens_per_second"], run["peak_bytes"], run["share_of_peak"]
+        gain = speed / plain["tokens_per_second"]
         lines.append(f"{name:<10}{speed:>12,.0f}{gain:>10.2f}{size / 1e6:>11,.0f} MB{share:>15.0%}")
     if set(report["kernels"].values()) == {"plain"}:
         lines.append("No kernel ran, so both rows time the plain ops. `rcp run` logs the reason.")
