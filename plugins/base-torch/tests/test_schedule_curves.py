@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import rcp
@@ -82,6 +82,7 @@ def test_a_curve_by_time_has_its_shape_by_step(kind, keys):
 
 
 @given(st.integers(1, 60), st.integers(0, 400))
+@example(span=25, step=0)
 def test_past_its_span_a_curve_stays_between_zero_and_the_peak(span, step):
     eigen = (curves.ContinuousEigencurve, {"alpha": 1.5, "kappa": 100, "min_lr": 1e-10})
     for kind, keys in (*SCALE_FREE, eigen):

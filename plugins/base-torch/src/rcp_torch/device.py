@@ -72,7 +72,8 @@ def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     model = re.search(r"model name\s*: (.*)", _cpu_info())
-    return f"{model[1] if model else platform.machine()} ({torch.get_num_threads()} threads)"
+    threads = torch.get_num_threads()
+    return f"{model[1] if model else platform.machine()} ({threads} thread{'s' * (threads > 1)})"
 
 
 def matmul_flops(device: torch.device, precision: str) -> float:

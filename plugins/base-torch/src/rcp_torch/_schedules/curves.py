@@ -248,4 +248,4 @@ def _rescaled(curve: Callable[[float], float], elapsed: float, span: float, floo
         raise rcp.SettingError(
             "min_lr", "the curve ends at the peak, so it cannot be rescaled", "Lengthen its span."
         )
-    return max(0.0, floor + (curve(elapsed) - last) * (1 - floor) / (1 - last))
+    return max(0.0, floor + (curve(elapsed) - last) / (1 - last) * (1 - floor))
