@@ -33,7 +33,7 @@ def batches(pieces: list[list[Any]], search: Any) -> list[tuple[list[int], int]]
 
     lengths = np.array([len(row) for row in pieces])
     return [
-        (list(rows), int(search.max_token_ratio * lengths[rows].max() + search.max_tokens))
+        (list(rows), search.longest(int(lengths[rows].max())))
         for rows in Batches.by_size(lengths, search.batch_tokens)
     ]
 

@@ -48,6 +48,11 @@ def folder(tmp_path):
     return tmp_path / "out"
 
 
+def test_the_ratio_to_the_source_shortens_a_translation_but_never_lengthens_it():
+    search = BeamSearch(min_tokens=5, max_tokens=20, max_token_ratio=2, extra_tokens=1)
+    assert [search.longest(source) for source in (1, 4, 50)] == [5, 9, 20]
+
+
 def test_transformers_translates_as_rcp_does(trained, folder):
     import transformers
 

@@ -145,16 +145,25 @@ class BeamSearch:
     min_tokens: int = 1
     """The shortest translation."""
     max_tokens: int = 200
-    """The longest translation is this, plus `max_token_ratio` times the source's length."""
+    """The longest translation: 1,023 at most."""
     max_token_ratio: float = 0.0
-    """See `max_tokens`. No translation exceeds 1,023 tokens."""
+    """Above 0, a translation also ends at this many times its source, plus `extra_tokens`."""
+    extra_tokens: int = 10
+    """See `max_token_ratio`."""
     batch_tokens: int = rcp.operational(4096)
     """Source tokens decoded at once: a cap on memory."""
 
     def __post_init__(self) -> None:
-        rcp.require_range(self, "beam_size", "max_tokens", "batch_tokens", above=0)
+        rcp.require_range(self, "beam_size", "extra_tokens", "batch_tokens", above=0)
+        rcp.require_range(self, "max_tokens", above=0, at_most=1023)
         rcp.require_range(self, "max_token_ratio", at_least=0)
         rcp.require_range(self, "min_tokens", at_least=0, at_most=self.max_tokens)
+
+    def longest(self, source_tokens: int) -> int:
+        if not self.max_token_ratio:
+            return self.max_tokens
+        by_source = int(self.max_token_ratio * source_tokens + self.extra_tokens)
+        return min(max(by_source, self.min_tokens), self.max_tokens)
 
     @rcp.hookimpl
     def generate(

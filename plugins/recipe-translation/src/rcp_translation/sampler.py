@@ -18,7 +18,6 @@ from rcp_translation.decoding import CachedDecoder
 from rcp_translation.model import EncoderDecoder
 from rcp_translation.vocabulary import Codec
 
-_LONGEST = 1023
 _GROUP = 32
 
 
@@ -52,16 +51,13 @@ def beam_search(
     """Each sentence's finished hypotheses, best first. A sentence leaves the batch when done."""
     beams, device = settings.beam_size, source.device
     decoder = CachedDecoder(model, source, sources)
-    limits = [
-        min(int(settings.max_token_ratio * length + settings.max_tokens), _LONGEST)
-        for length in sources.offsets.diff().tolist()
-    ]
+    limits = [settings.longest(length) for length in sources.offsets.diff().tolist()]
     finished: list[list[Hypothesis]] = [[] for _ in limits]
     active = list(range(len(limits)))
     tokens = torch.full((len(active), 1), EOS, device=device)  # [hypotheses, length so far]
     scores = torch.zeros(len(active), 1, device=device)  # [sentences, hypotheses of each]
 
-    for step in range(_LONGEST + 1):
+    for step in range(settings.max_tokens + 1):
         log_p = decoder.advance(tokens[:, -1]).unflatten(0, scores.shape)
         log_p[..., PAD] = -torch.inf
         if full := [row for row, sentence in enumerate(active) if step == limits[sentence]]:
