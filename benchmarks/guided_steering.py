@@ -1,6 +1,6 @@
 """What guidance buys and costs: a ParaGuide run's scores on held-out text, by strength.
 
-The run must have been trained on parallel data, as the laptop profile is. Style is judged by a
+The run must have been trained with `data.parallel` and a guide of its own. Style is judged by a
 pretrained encoder that the glue recipe fine-tunes on the run's training texts. It shares no
 weight, tokenizer or architecture with the guide. The exit status is 1 unless some strength gains
 20 points of accuracy over unguided sampling and keeps 70% of its similarity and fluency.

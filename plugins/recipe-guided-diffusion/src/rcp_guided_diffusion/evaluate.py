@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import rcp
 from rcp_text.locations import Locations
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 class StyleTransfer:
     """Rewrites each text in other styles, and gives each of the paper's scores that has a judge."""
 
-    styles: tuple[str, ...] = ()
-    """Each text is rewritten in each of these but its own. Without them, in `generate.style`."""
+    styles: Literal["auto"] | tuple[str, ...] = ()
+    """Each text is rewritten in each of these but its own. `"auto"` takes `data.styles`.
+    Without any, it is rewritten in `generate.style`."""
     classifier: rcp.NameOrPath | None = None
     """Judges `accuracy`: a sequence classifier other than the guide, with any vocabulary."""
     labels: tuple[str, ...] = ()

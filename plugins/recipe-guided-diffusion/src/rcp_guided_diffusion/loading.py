@@ -26,6 +26,10 @@ CLASSIFIER = "AutoModelForSequenceClassification"
 
 def load_frozen(name: str, loader: str, device: torch.device) -> tuple[Any, Any]:
     """A model and its tokenizer. `loader` names the `transformers` class that builds the model."""
+    if Path(name, "recipe.toml").is_file() and not Path(name, "config.json").exists():
+        raise rcp.InputError(
+            f"{name} is a run, not a `transformers` model", "Name its export: see `rcp export`."
+        )
     model, report = load_model(loader, name)
     # Mean pooling does not use the pooler. Pegasus computes its position tables.
     unneeded = ("pooler.", ".embed_positions.")

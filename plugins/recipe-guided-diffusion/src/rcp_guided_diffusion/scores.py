@@ -31,7 +31,8 @@ def score(
     )
     if not chosen:
         return rcp.Scores({})
-    examples, requests = _transfers(chosen, settings)
+    styles = data.settings.styles if settings.styles == "auto" else settings.styles
+    examples, requests = _transfers(chosen, styles, settings.from_original)
     outputs = generate(requests)
     targets = [getattr(o, "style", r.style) for o, r in zip(outputs, requests, strict=True)]
     originals = [example.text for example in examples]
@@ -77,13 +78,14 @@ def joint(style: Sequence[float], similarity: Sequence[float], fluency: Sequence
 
 
 def _transfers(
-    chosen: Sequence[Example], settings: StyleTransfer
+    chosen: Sequence[Example], styles: Sequence[str], from_original: bool
 ) -> tuple[list[Example], list[Request]]:
     examples, requests = [], []
+    wanted: Sequence[str | None] = [*styles] or [None]
     for example in chosen:
-        for style in settings.styles or [None]:
+        for style in wanted:
             if style != example.style:
-                request = Request(example.text if settings.from_original else example.paraphrase)
+                request = Request(example.text if from_original else example.paraphrase)
                 request.style = style
                 examples.append(example)
                 requests.append(request)
