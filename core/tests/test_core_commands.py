@@ -34,7 +34,7 @@ def test_quick_commands_import_nothing_heavy(command):
 def test_a_wrong_recipe_exits_with_2_before_any_work(cli):
     done = cli("run", TOY, set={"schedule.warmup_stpes": 3}, status=2)
     assert "warmup_steps" in done.err
-    assert "neither a file nor" in cli("run", "absent.toml", status=2).err
+    assert "neither a file, a run, nor" in cli("run", "absent.toml", status=2).err
     assert not list(Path().iterdir())
 
 
@@ -61,6 +61,28 @@ def test_the_demo_never_stands_in_for_a_real_experiment(cli, monkeypatch):
     assert "mine.toml:2 sets data.vocab_size" in cli("run", "mine.toml", status=2).err
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     assert "cluster job" in cli("run", "wmt_big", status=2).err
+
+
+@pytest.mark.parametrize(("gpus", "usual"), [(0, "demo"), (1, "paper")])
+@pytest.mark.usefixtures("no_gpu")
+def test_a_file_that_changes_one_profile_is_not_run_at_another_unasked(
+    cli, monkeypatch, gpus, usual
+):
+    monkeypatch.setattr(_hardware, "visible_gpus", lambda: gpus)
+    Path("mine.toml").write_text("extends = 'wmt_big'\nprofiles.laptop.data.vocab_size = 9000")
+    refusal = cli("run", "mine.toml", "--dry-run", status=2).err
+    assert f"Pass --profile laptop, or --profile {usual}" in refusal
+    assert "mine-laptop" in cli("run", "mine.toml", "--dry-run", "--profile=laptop").out
+    table = "profiles.demo.train" if usual == "demo" else "train"
+    Path("mine.toml").write_text(f"extends = 'wmt_big'\n{table}.max_steps = 3")
+    assert f"mine-{usual}" in cli("run", "mine.toml", "--dry-run").out
+
+
+def test_a_run_that_ends_within_its_warm_up_says_so(cli):
+    warning = "Training ends within its warm-up, at 11.0% of the peak"
+    schedule = {"use": "linear", "warmup_steps": 100}
+    assert warning in cli("run", TOY, set={f"schedule.{k}": v for k, v in schedule.items()}).err
+    assert "warm-up" not in cli("run", TOY, "--out=whole").err
 
 
 def test_the_run_folder_holds_what_the_contract_names(cli):

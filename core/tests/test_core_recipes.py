@@ -73,6 +73,19 @@ def test_relative_paths_start_at_the_file_that_holds_them():
 def test_a_setting_that_an_inherited_profile_hides_is_pointed_out():
     recipe = resolve("extends = 'wmt_big'\n[model]\nheads = 8", profile="demo")
     assert "mine.toml:3: model.heads has no effect" in recipe.notices[0]
+    assert "Move it under [profiles.demo.model]" in recipe.notices[0]
+    staged = resolve("extends = 'patchtrain_patch'\ntrain.max_steps = 2")
+    assert "Set it in that stage" in staged.notices[0]
+
+
+def test_own_training_data_beside_the_recipes_test_data_is_pointed_out():
+    (notice,) = resolve("extends = 'wmt_big'\ndata = {train = 'a', valid = 'b'}").notices
+    assert "data.test is still hf://wmt/wmt14/de-en:test" in notice
+    assert len(resolve("extends = 'wmt_big'", "data.train=a").notices) == 2
+    assert not resolve(
+        "extends = 'wmt_big'", "data.train=a", "data.valid=b", "data.test=none"
+    ).notices
+    assert not Source("wmt_big").resolve("laptop").notices
 
 
 @pytest.mark.parametrize(

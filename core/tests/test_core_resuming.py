@@ -26,6 +26,27 @@ def test_a_changed_rate_is_shown_and_refused_until_it_is_accepted(cli):
     assert recorded == [{"step": 8, "change": "optimizer.lr: 0.02 -> 0.04"}]
 
 
+def test_a_runs_folder_resumes_it_with_its_own_settings(cli):
+    settings = {"optimizer.lr": 0.04}
+    assert "rcp run run" in cli(*RUN, "--stop-after=8", set=settings).err
+    cli("run", "run")
+    cli("run", TOY, "--out=unbroken", set=settings)
+    assert_same_run("run", "unbroken")
+    assert not Path("runs").exists()
+
+
+def test_a_finished_run_accepts_a_new_rate_only_along_with_more_updates(cli):
+    constant = {"schedule.use": "constant"}
+    cli(*RUN, set=constant)
+    stored, faster = Path("run/recipe.toml").read_text(), {**constant, "optimizer.lr": 0.04}
+    assert "no update would use" in cli(*RUN, "--accept-changes", set=faster, status=2).err
+    assert (Path("run/recipe.toml").read_text(), result("run")["status"]) == (stored, "finished")
+    cli(*RUN, "--accept-changes", set={**faster, "train.max_steps": 13})
+    assert rows("run")[-1]["lr"] == 0.04
+    cli("export", "run", "--out=export")
+    assert "Changed after update 12: `optimizer.lr`" in Path("export/README.md").read_text("utf-8")
+
+
 def test_changed_code_is_refused(cli):
     Path("toy.toml").write_bytes(TOY.read_bytes())
     Path("toy.py").write_text(code := TOY.with_suffix(".py").read_text())

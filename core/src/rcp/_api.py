@@ -160,8 +160,9 @@ def run(
         raise InputError("processes and stop_after must be at least 1", "Or leave them out.")
     _site.apply_environment()
     written = os.fspath(recipe)
-    resolved = choose(Source(written, assignments(set)), written, profile, running=True)
-    folder = RunFolder(Path(out or resolved.usual_folder))
+    source = Source(written, assignments(set))
+    resolved = choose(source, written, profile, running=True)
+    folder = RunFolder(Path(out or source.run_folder or resolved.usual_folder))
     request = Request(folder.path, stop_after, accept_changes)
     status = start(resolved, request, processes, dry_run=False)
     if status == 0:

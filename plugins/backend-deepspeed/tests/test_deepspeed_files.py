@@ -60,7 +60,7 @@ def test_a_file_that_agrees_with_the_recipe_tunes_zero(tmp_path):
         ({"zero_optimisation": {}}, "Did you mean 'zero_optimization'"),
         ({"zero_optimization": 3}, "not an object"),
         ('{"bf16": {}, "bf16": {}}', "bf16 is set twice"),
-        ('{"bf16": {},\n}', "line 2"),
+        ('{"bf16":\n}', "line 2"),
         ("[]", "JSON object"),
     ],
 )

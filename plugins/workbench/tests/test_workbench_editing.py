@@ -78,7 +78,7 @@ def test_the_schema_allows_any_key_of_a_local_component(faults):
 )
 def test_init_changes_nothing_whether_or_not_its_lines_are_uncommented(cli, recipe, profile):
     def resolved(file):
-        return {**rcp.read_recipe(file, profile=profile).settings, "name": ""}
+        return {**rcp.read_recipe(file, profile=profile).settings, "name": "", "description": ""}
 
     cli("init", recipe, "sub/mine", "--profile", profile)
     file = Path("sub/mine.toml")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -38,11 +39,23 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def choose(source: Source, written: str, profile: str | None, running: bool) -> Recipe:
-    """Resolve `profile`, or the stand-in for a machine with no GPU where that cannot mislead."""
-    stand_in = source.head.without_gpu
-    if profile or not stand_in:
+    """Resolve `profile`, or else the one that suits this machine, where that cannot mislead."""
+    if profile:
         return source.resolve(profile)
+    recipe = _for_this_machine(source, written, running)
+    if others := source.other_profiles_changed(recipe.profile):
+        cause = f"{source.path} changes [profiles.{others[0]}], but no profile is named"
+        remedy = f"Pass --profile {others[0]}, or --profile {recipe.profile} to go without that."
+        if running:
+            raise InputError(cause, remedy)
+        return replace(recipe, notices=(*recipe.notices, f"{cause}. {remedy}"))
+    return recipe
+
+
+def _for_this_machine(source: Source, written: str, running: bool) -> Recipe:
     full = source.resolve()
+    if not (stand_in := source.head.without_gpu):
+        return full
     placement = full.stages[0].placement()
     if placement.queued and placement.gpus == 0 and running:
         raise InputError(

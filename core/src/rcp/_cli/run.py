@@ -52,10 +52,13 @@ def run(
 ) -> None:
     """Prepare the data, train and evaluate RECIPE, a path or a bundled name.
 
-    The same command resumes the run, or says that it is finished.
+    The same command resumes the run, or says that it is finished. So does the run's folder in
+    place of RECIPE, with the settings that it was trained with.
     """
     if launcher:
         overrides = (*overrides, f"launch.use={json.dumps(launcher)}")
-    resolved = options.choose(Source(recipe, overrides), recipe, profile, running=True)
-    request = Request(out or resolved.usual_folder, stop_after, accept_changes, trace)
+    source = Source(recipe, overrides)
+    resolved = options.choose(source, recipe, profile, running=True)
+    folder = out or source.run_folder or resolved.usual_folder
+    request = Request(folder, stop_after, accept_changes, trace)
     sys.exit(start(resolved, request, processes, dry_run))

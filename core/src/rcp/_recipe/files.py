@@ -15,7 +15,7 @@ MAX_EXTENDS = 16
 
 
 def find_recipe(name: str, folder: Path = Path()) -> Path:
-    """The file of a path that starts at `folder`, or of a bundled name."""
+    """The file of a path that starts at `folder`, of a bundled name, or of a run folder."""
     path = folder / os.path.expanduser(name)
     if os.path.isfile(path):
         return path
@@ -26,11 +26,17 @@ def find_recipe(name: str, folder: Path = Path()) -> Path:
         if package is None or not package.submodule_search_locations:
             raise InputError(f"{entry.target} is missing", f"Reinstall {entry.distribution}.")
         return Path(package.submodule_search_locations[0], "recipes", f"{name}.toml")
+    if os.path.isfile(path / "run.json") and os.path.isfile(recipe_in(path)):
+        return recipe_in(path)
     _plugins.refuse_if_left_out("recipe", name)
     raise InputError(
-        f"{path} is neither a file nor the name of a bundled recipe",
+        f"{path} is neither a file, a run, nor the name of a bundled recipe",
         f"Correct the path, or name a bundled recipe. {suggest(path.stem, bundled)}",
     )
+
+
+def recipe_in(run: Path) -> Path:
+    return Path(os.path.expanduser(run), "recipe.toml")
 
 
 def read_recipe(path: Path, children: tuple[Path, ...] = ()) -> Table:

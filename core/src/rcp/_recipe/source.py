@@ -12,8 +12,9 @@ from rcp._errors import InputError, SettingError, require_range, suggest
 from rcp._hooks import SPECS
 from rcp._recipe import values
 from rcp._recipe.changes import PLACE_TABLES
-from rcp._recipe.files import anchor_local_files, find_recipe, read_recipe
+from rcp._recipe.files import anchor_local_files, find_recipe, read_recipe, recipe_in
 from rcp._recipe.layers import Leaf, Table, merge, plain, read_overrides
+from rcp._recipe.notices import inherited_splits, shadowed
 from rcp._recipe.published import Published
 from rcp._recipe.resolved import SCHEMA, Component, Recipe, Stage
 from rcp._recipe.train import Train
@@ -62,6 +63,8 @@ class Source:
     ) -> None:
         """The file's tables named in `without` are not resolved, but kept in `set_aside`."""
         self.path = find_recipe(str(recipe))
+        self.run_folder = self.path.parent if self.path == recipe_in(Path(recipe)) else None
+        """The run that was named in place of a recipe."""
         tree = read_recipe(self.path)
         if "schema" in tree:  # First, since a newer one explains any unknown key.
             _head(Table(tree.origin, {"schema": tree["schema"]}))
@@ -98,6 +101,20 @@ class Source:
                     return f"{leaf.origin.place} sets {key}"
         return None
 
+    def other_profiles_changed(self, chosen: str) -> list[str]:
+        """The profiles that this file changes in what it extends, unless `chosen` is one."""
+        layers = {self.head.profile: self._tree.without("profiles", *values.field_types(Head))}
+        layers |= {name: self._profiles.table(name) for name in self._profiles}
+        changed = [
+            name
+            for name, layer in layers.items()
+            if any(leaf.origin.file == self.path for _, leaf in layer.leaves())
+        ]
+        extends = any(leaf.origin.file != self.path for _, leaf in self._tree.leaves())
+        if not extends or chosen in changed:
+            return []
+        return [name for name in changed if name != self.head.profile]
+
     def resolve(self, profile: str | None = None, notices: Sequence[str] = ()) -> Recipe:
         profile = profile or self.head.profile
         if profile not in self.profiles:
@@ -123,31 +140,16 @@ class Source:
             requires=head.requires,
             published=head.published,
             stages=stages,
-            notices=(*notices, *self._shadowed(list(layered.values()))),
+            notices=(
+                *notices,
+                *shadowed(self.path, self._tree, profile, [*layered.values()], self._overrides),
+                *inherited_splits(self.path, stages[0]["data"].table),
+            ),
         )
 
     def _is_later(self, file: Path | None, than: Path | None) -> bool:
         """Whether `file` is the command line, or the recipe's own file above what it extends."""
         return file is None or (file == self.path and than != self.path)
-
-    def _shadowed(self, stages: list[Table]) -> list[str]:
-        """An inherited profile or stage wins over the user's own base tables: say where."""
-        winners = [dict(tables.leaves()) for tables in stages]
-        overridden = dict(self._overrides.leaves())
-        notices = []
-        for key, leaf in self._tree.without("profiles").leaves():
-            if leaf.origin.file != self.path or key in overridden:
-                continue
-            use = f"{key.partition('.')[0]}.use"
-            rivals = [
-                leaves.get(key) or leaves[use] for leaves in winners if {key, use} & {*leaves}
-            ]
-            if rivals and all(rival.origin.file != self.path for rival in rivals):
-                notices.append(
-                    f"{leaf.origin.place}: {key} has no effect, because {rivals[0].origin.place}"
-                    " comes later. Set it in that profile or stage, or with --set."
-                )
-        return notices
 
     def _targeted_overrides(self, names: list[str]) -> dict[str, Table]:
         """`--set stages.NAME.KEY=...`, by stage."""

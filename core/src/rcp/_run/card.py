@@ -57,6 +57,9 @@ def _provenance(run: StoredRun) -> Iterator[str]:
         yield f"- Hardware: {choices['processes']} x {device}, {choices['precision']}"
     for split, fingerprint in run.checkpoints[-1].state.fingerprints.items():
         yield f"- Fingerprint of the {split} data: `{fingerprint}`"
+    for entry in run.folder.record().get("changes", ()):
+        key = entry["change"].partition(":")[0]  # Its values may hold local paths.
+        yield f"- Changed after update {entry['step']:,}: `{key}`"
     if versions := result.get("versions"):
         yield f"- Software: {', '.join(f'{name} {number}' for name, number in versions.items())}"
 

@@ -16,13 +16,13 @@ _SAMPLE_CHARACTERS = 300
 
 
 def summarize(result: Mapping[str, Any], recipe: Recipe, folder: RunFolder) -> list[str]:
-    title = f"{result['recipe']} ({result['profile']})"
+    title, name = f"{result['recipe']} ({result['profile']})", shlex.quote(str(folder))
     if result["status"] != "finished":
         how = f"Interrupted by {result['signal']}" if "signal" in result else "Stopped"
         after = "" if "signal" in result else " without --stop-after"
         return [
             f"{how}: {title} is saved at step {result['steps']:,} in {folder}.",
-            f"Run the same command{after} to go on.",
+            f"Run the same command{after} to go on, or: rcp run {name}",
         ]
     lines = [
         "",
@@ -32,11 +32,11 @@ def summarize(result: Mapping[str, Any], recipe: Recipe, folder: RunFolder) -> l
     if result["skipped_steps"]:
         lines.append(f"{result['skipped_steps']:,} updates were skipped; run.log says why.")
     lines += score_lines(result)
-    name = shlex.quote(str(folder))
     lines += ["", "Next:"]
     if "generate" in recipe.stages[-1].components:
         lines.append(f"  rcp generate {name} < input.txt")
-    lines.append(f"  rcp eval {name} --split valid")
+    if "valid" in result["data"]:
+        lines.append(f"  rcp eval {name} --split valid")
     if any(entry.name == "report" for entry in _plugins.of_kind("command")):
         lines.append(f"  rcp report {name}")
     return lines

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rcp._errors import InputError, suggest
+from rcp._recipe.resolved import Component
 from rcp._recipe.train import Train
 from rcp._run.state import State
 from rcp._types import Progress
@@ -23,6 +24,16 @@ def progress(state: State, peak_lr: float) -> Progress:
     return Progress(
         state.stage_step, state.total_steps, state.stage_seconds, state.budget_seconds, peak_lr
     )
+
+
+def last_factor_in_warmup(schedule: Component, at: Progress) -> float | None:
+    """The share of the peak rate at the last update, if the rate is then still on its way up."""
+    if not at.total_steps or at.total_steps < 2:
+        return None
+    before, last = (
+        schedule.call("schedule", progress=replace(at, step=at.total_steps - n)) for n in (2, 1)
+    )
+    return float(last) if before < last < 1 else None
 
 
 def end_reason(train: Train, state: State) -> str | None:

@@ -28,6 +28,7 @@ from rcp._training.scoring import final_scores, rejudge_best
 from rcp._training.task import Task
 from rcp._types import Context, DataSource, Split
 
+_SHAPES_UPDATES = re.compile(r"(stages\.[^.]+\.)?(optimizer\.|schedule\.|train\.max_grad_norm)")
 _SHAPES_THE_START = re.compile(r"(stages\.[^.]+\.)?(train\.init_from|model\.pretrained|data\.tok)")
 
 
@@ -75,6 +76,12 @@ class Run:
                 stage.train, splits["train"].summary.steps_per_epoch
             )
             state.budget_seconds = stage.train.budget_seconds
+            at = limits.progress(state, peak_lr)
+            if factor := limits.last_factor_in_warmup(stage["schedule"], at):
+                self.console.say(
+                    f"Training ends within its warm-up, at {factor:.1%} of the peak learning rate."
+                    " Train longer, or shorten the warm-up in [schedule]."
+                )
 
             earlier = state.valid
             stopped_by = Loop(
@@ -127,6 +134,11 @@ class Run:
         folder, objections = self.folder, list(misfitting)
         if objections and not self.request.accept_changes:
             raise self.request.refusal(objections)
+        if engine.gather(engine.rank == 0 and self._changes_in_vain(state))[0]:
+            raise InputError(
+                f"{folder} is finished, so no update would use the changed settings",
+                "Choose another --out for a new run, or raise the limit in [train] as well.",
+            )
         self.begun = True
         if engine.rank == 0:
             changed = [*map(str, folder.changes_to(self.recipe)), *objections]
@@ -143,6 +155,15 @@ class Run:
             if any(map(_SHAPES_THE_START.match, changed)):
                 self.console.say("  The run keeps its own weights and tokenizer all the same.")
         engine.gather(None)
+
+    def _changes_in_vain(self, state: State) -> bool:
+        """Accepting them would only make `recipe.toml` untrue of the weights."""
+        return bool(
+            self.folder.result().get("status") == "finished"
+            and state.stage == len(self.recipe.stages) - 1
+            and limits.end_reason(self.recipe.stages[-1].train, state)
+            and any(_SHAPES_UPDATES.match(c.key) for c in self.folder.changes_to(self.recipe))
+        )
 
     def _announce(self, task: Task, state: State) -> None:
         recipe, engine = self.recipe, task.engine

@@ -102,7 +102,7 @@ class HubSplit:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             where, remedy = " from the Hugging Face Hub", (
                 "Check the name, the network and `hf auth login`, or point the setting at local"
-                " files with --set."
+                " files with --set. data.valid and data.test may also be none."
             )  # fmt: skip
             if local:
                 where, remedy = "", "Check the folder's files, configuration and splits."

@@ -84,9 +84,10 @@ class PackedText:
         return self.batch_tokens // self.sequence_tokens
 
     def too_little(self, split: str, tokens: int) -> rcp.InputError:
+        spread = ", and a row must come from 1000 documents at most"
         return rcp.InputError(
-            f"data.{split} gives no row of {self.sequence_tokens:,} tokens: it has {tokens:,},"
-            " and a row must come from 1000 documents at most",
+            f"data.{split} gives no row of {self.sequence_tokens:,} tokens: it has {tokens:,}"
+            + spread * (tokens >= self.sequence_tokens),
             "Give more or longer documents, or lower data.sequence_tokens.",
         )
 

@@ -26,7 +26,7 @@ def complete(
     if (patch_size := data.settings.patch_size) > 1:
         raise rcp.InputError(
             f"these weights predict patches of {patch_size} tokens, which have no order",
-            "Train them on with data.patch_size = 1 first.",
+            "Train on first, into a stage with data.patch_size = 1.",
         )
     rows, limits = _fitted(model, data, prompts, settings.max_tokens)
     added: dict[int, list[int]] = {}

@@ -59,7 +59,7 @@ def _lines(parent: rcp.ResolvedRecipe, extends: str) -> Iterator[str]:
     yield f"# The values in comments are those of the {profile} profile. Remove a # to change one."
     yield "schema = 1"
     yield f"extends = {toml_value(extends)}"
-    yield f"description = {toml_value(settings['description'])}"
+    yield f"# description = {toml_value(settings['description'])}"
     yield f"# seed = {settings['seed']}"
     definitions = rcp.recipe_schema()["definitions"]
     for kind, table in settings.items():
