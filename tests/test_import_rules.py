@@ -113,7 +113,7 @@ def test_core_stays_small():
     assert declared(ROOT / "core") <= CORE_MAY_NEED
 
 
-def test_importing_all_of_core_and_listing_every_plugin_loads_no_torch():
+def test_listing_every_plugin_and_checking_every_recipe_loads_no_heavy_library():
     script = """
 import importlib, pkgutil, sys, rcp
 for module in pkgutil.walk_packages(rcp.__path__, "rcp."):
@@ -123,7 +123,9 @@ assert not [name for name in sys.modules if name.startswith(("rcp_", "torch", "n
 from rcp._checking.entries import inspected, listed
 for entry in listed():
     inspected(entry)
-    assert not {"torch", "transformers", "datasets"} & set(sys.modules), entry
+    if entry.kind == "recipe":
+        rcp.read_recipe(entry.name, profile="demo").check_inputs()
+    assert not {"torch", "transformers", "datasets", "numpy"} & set(sys.modules), entry
 """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert child.returncode == 0, child.stderr

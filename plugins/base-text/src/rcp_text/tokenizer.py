@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import rcp
-from rcp_text.batching import chunks
 from rcp_text.cache import cached, content_digest
 
 if TYPE_CHECKING:
@@ -77,6 +76,8 @@ def learnt_bpe(
 
 def _train(texts: Iterable[str], vocab_size: int, specials: Sequence[str]) -> tokenizers.Tokenizer:
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+    from rcp_text.batching import chunks  # NumPy would slow `rcp plugins list`.
 
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = normalizers.NFC()

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import rcp
-from rcp_text.documents import Tokenized, tokenized
 from rcp_text.locations import listed
 from rcp_text.records import BadRecords, Records
 from rcp_text.streams import Bookmark, Shard
 from rcp_text.vocabulary import Vocabulary, sampled
+
+if TYPE_CHECKING:
+    from rcp_text.documents import Tokenized
 
 _SHARDS = (".hdf5", ".h5")
 # A plain file without blank lines is not held in memory as one document.
@@ -57,6 +60,8 @@ class Documents:
         return [self.fields, *(file.fingerprint for file in self.files)]
 
     def tokenized(self, vocabulary: Vocabulary, name: str) -> Tokenized:
+        from rcp_text.documents import tokenized  # NumPy would slow `rcp check`.
+
         found = tokenized(self._texts, ["masked", *self.key()], vocabulary, name, self.log)
         if found.counts.pop(_WORST) > self.max_bad_records:
             # They were cached under a higher limit. Reading again names the record at fault.
