@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rcp
-from harness import TOY
+from harness import ROOT, TOY
 from rcp._recipe.changes import changes
 from rcp._recipe.source import Source
 from rcp._units import Interval
@@ -85,7 +85,13 @@ def test_own_training_data_beside_the_recipes_test_data_is_pointed_out():
     assert not resolve(
         "extends = 'wmt_big'", "data.train=a", "data.valid=b", "data.test=none"
     ).notices
-    assert not Source("wmt_big").resolve("laptop").notices
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("recipes/*.toml")), ids=lambda file: file.stem)
+def test_a_bundled_recipe_has_nothing_to_point_out(file):
+    source = Source(file)
+    for profile in source.profiles:
+        assert not source.resolve(profile).notices
 
 
 @pytest.mark.parametrize(
