@@ -46,7 +46,7 @@ def check_engines(cli, processes, plan):
         recipe, (both, further) = "staged.toml" if name == "staged" else STACK, SCENARIOS[name]
         out, settings = f"{engine}-{name}", {**both, **further, **plan[engine][0]}
         # A run that ended with every update skipped would count as failed.
-        early = ["--stop-after=6"] * (name == "nan")
+        flags = ["--stop-after=6"] * (name == "nan") + ["--accept-changes"] * (name == "resumed")
         if name == "late_memory":
             settings["loss.once_saved"] = out
         if name == "resumed":
@@ -55,8 +55,8 @@ def check_engines(cli, processes, plan):
             worst = {**settings, "train.best": "max valid.loss"}
             commands[engine, "stop"] = command(recipe, out, "--stop-after=3", set=worst)
         else:
-            cli("run", recipe, "--out", name, *early, set=both)
-        commands[engine, name] = command(recipe, out, *early, set=settings)
+            cli("run", recipe, "--out", name, *flags, set=both)
+        commands[engine, name] = command(recipe, out, *flags, set=settings)
     sent = run_together(processes, list(commands.values()))
     for engine, name in runs:
         check_run(cli, engine, name)
