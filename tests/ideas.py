@@ -28,32 +28,22 @@ class Blind:
 
 
 @dataclass(frozen=True)
-class Whole:
-    """`muon` looks at whole matrices. `counting` keeps state in its groups."""
-
-    kind: str = "muon"
+class Counting:
+    """Keeps state in its groups."""
 
     @rcp.hookimpl
     def build_optimizer(self, parameters):
         import torch
 
-        kind = self.kind
-
         class Stepper(torch.optim.Optimizer):
             @torch.no_grad()
             def step(self):
                 for group in self.param_groups:
-                    if kind == "counting":
-                        group["k"] += 1
-                        group["scale"] = group["scale"] * 0.9
+                    group["k"] += 1
+                    group["scale"] = group["scale"] * 0.9
                     for p in (p for p in group["params"] if p.grad is not None):
                         moment = self.state[p].setdefault("moment", torch.zeros_like(p))
                         moment.lerp_(p.grad, 0.5)
-                        update = moment * group["scale"] / group["k"]
-                        if kind == "muon" and p.dim() == 2:
-                            update = update / (update.norm() + 1e-7)
-                            for _ in range(3):
-                                update = 1.5 * update - 0.5 * update @ update.T @ update
-                        p -= group["lr"] * update
+                        p -= group["lr"] * moment * group["scale"] / group["k"]
 
         return Stepper(parameters.values(), {"lr": 0.02, "k": 1, "scale": torch.tensor(1.0)})

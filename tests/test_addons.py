@@ -150,8 +150,9 @@ def test_they_agree_on_one_and_two_processes_on_every_engine(cli, plain, engine)
 )
 def test_an_optimizer_of_whole_matrices_takes_the_same_steps_when_sharded(cli, engine, kind):
     stack = ROOT / "tests/stack.toml"
-    settings = {"optimizer.use": f"{IDEAS}:Whole", "optimizer.kind": kind, "train.max_steps": 9}
-    settings |= {"train.ema_decay": 0.5, "train.max_grad_norm": 1}
+    settings = {"optimizer.use": f"{IDEAS}:Counting"}
+    settings = {"optimizer.use": kind, "optimizer.lr": 0.02} if kind == "muon" else settings
+    settings |= {"train.max_steps": 9, "train.ema_decay": 0.5, "train.max_grad_norm": 1}
     cli("run", stack, "--out=one", set=settings)
     cli("run", stack, "--out=two", "--stop-after=3", set=settings)
     on_two(cli, engine, stack, "--out=two", "--stop-after=6", set=settings)
@@ -163,7 +164,7 @@ def test_an_optimizer_of_whole_matrices_takes_the_same_steps_when_sharded(cli, e
 
 
 def test_state_in_an_optimizers_groups_is_resumed(cli):
-    settings = {"optimizer.use": f"{IDEAS}:Whole", "optimizer.kind": "counting"}
+    settings = {"optimizer.use": f"{IDEAS}:Counting"}
     cli("run", TOY, "--out=whole", set=settings)
     for stop in (5, 99):
         cli("run", TOY, "--out=run", f"--stop-after={stop}", set=settings)

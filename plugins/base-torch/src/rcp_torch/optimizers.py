@@ -1,4 +1,4 @@
-"""The `[optimizer]` components. Each runs as one fused kernel."""
+"""The `[optimizer]` components."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
 import rcp
+from rcp_torch.addons.parameters import layer_of, matching
 
 __all__ = ["Adam", "AdamSettings", "AdamW", "Dummy", "OptimizerSettings", "Sgd"]
 
@@ -96,6 +97,43 @@ class AdamW(AdamSettings):
         correction = 1 - self.betas[1] ** (1 + float(next(steps, 0)))
         for group in optimizer.param_groups:
             group["eps"] = self.eps / correction**0.5
+
+
+@dataclass(frozen=True)
+class Muon(AdamSettings):
+    """Muon for the hidden matrices and AdamW for the rest. It takes a rate that suits AdamW."""
+
+    momentum: float = 0.95
+    """The decay of Muon's average gradient."""
+    iterations: int = 5
+    """Newton-Schulz iterations. Fewer cost less, and leave weak directions smaller."""
+    matrices: tuple[str, ...] = ()
+    """Patterns for the matrices that Muon steps. By default, all those in numbered layers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rcp.require_range(self, "momentum", at_least=0, below=1)
+        rcp.require_range(self, "iterations", above=0, at_most=6)
+
+    @rcp.hookimpl
+    def build_optimizer(self, parameters: Mapping[str, Tensor]) -> Optimizer:
+        from rcp_torch import _muon
+
+        names = [name for name, p in parameters.items() if p.dim() > 1]
+        chosen = matching("matrices", self.matrices, names)
+        if not (chosen := chosen or [name for name in names if layer_of(name)[-1].isdecimal()]):
+            raise rcp.SettingError(
+                "matrices", "no numbered layer has a matrix to train", "Name the hidden matrices."
+            )
+        hidden = {id(parameters[name]) for name in chosen}
+        groups = [
+            {**group, "params": members, "orthogonal": is_hidden}
+            for group in self.groups(parameters)
+            for is_hidden in (True, False)
+            if (members := [p for p in group["params"] if (id(p) in hidden) == is_hidden])
+        ]
+        keys = "lr", "betas", "eps", "momentum", "iterations"
+        return _muon.Muon(groups, {key: getattr(self, key) for key in keys})
 
 
 @dataclass(frozen=True)
