@@ -14,78 +14,18 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rcp_perf import tables
 from rcp_perf.optimizer.adamw import AdamW
-from rcp_torch.device import DTYPES, choose_device, choose_precision, device_name, to_device
+from rcp_perf.selection.timing import Step, cases, stepper
+from rcp_torch.device import DTYPES, choose_device, choose_precision, device_name
 from rcp_torch.ops import Ops
-from rcp_torch.packing import Packing
-
-Step = Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Case:
-    op: str
-    label: str
-    arguments: Sequence[Any]
-
-
-def cases(device: torch.device, narrow: torch.dtype) -> Iterator[Case]:
-    gpu = device.type == "cuda"
-    rows, width, heads = (16384, 1024, 16) if gpu else (2000, 256, 4)
-
-    def new(*shape: int, dtype: torch.dtype = narrow) -> Tensor:
-        return torch.randn(shape, device=device, dtype=dtype, requires_grad=True)
-
-    wide = partial(new, dtype=torch.float32)
-    x, stream, gain, bias = new(rows, width), wide(rows, width), wide(width), wide(width)
-    shape = f"{rows} x {width}"
-    yield Case("linear", f"{shape} x {4 * width}", (stream, wide(4 * width, width)))
-    yield Case("dropout", shape, (x, 0.1))
-    yield Case("layer_norm", shape, (stream, gain, bias, 1e-5))
-    yield Case("rms_norm", shape, (stream, gain, 1e-5))
-    yield Case("add_layer_norm", f"{shape}, dropout", (x, stream, gain, bias, 1e-5, 0.1))
-    yield Case("add_rms_norm", shape, (x, stream, gain, 1e-5, 0.0))
-
-    inner, shape = new(rows, 4 * width), f"{rows} x {4 * width}"
-    yield Case("bias_activation", f"{shape}, ReLU, dropout", (inner, wide(4 * width), "relu", 0.1))
-    yield Case("bias_activation", f"{shape}, GELU", (inner, wide(4 * width), "gelu", 0.0))
-    yield Case("swiglu", shape, (inner, new(rows, 4 * width)))
-    angle = torch.randn(rows, 32, device=device)
-    yield Case("rotary", f"{rows} x {heads} x 64", (new(rows, heads, 64), angle.cos(), angle.sin()))
-
-    for label, lengths, causal, rate in [
-        ("10 to 20 tokens, dropout", np.random.default_rng(0).integers(10, 21, rows // 15), 0, 0.1),
-        ("128 tokens, dropout", [128] * (rows // 128), 0, 0.1),
-        ("128 tokens", [128] * (rows // 128), 0, 0.0),
-        ("512 tokens", [512] * (rows // 512), 0, 0.0),
-        ("1024 tokens, causal", [1024] * (rows // 1000), 1, 0.0),
-    ]:
-        packing = to_device(Packing.of(lengths), device)
-        qkv = [part.requires_grad_() for part in new(packing.tokens, 3, heads, 64).data.unbind(1)]
-        yield Case("attention", label, (*qkv, packing, packing, bool(causal), rate))
-
-    packing = to_device(Packing.of([512] * (rows // 500)), device)
-    ends = (packing.positions // 8 * 8 + 8).clamp(min=256)
-    spans = torch.stack([torch.zeros_like(ends), ends], 1).unsqueeze(1).int()
-    qkv = [new(packing.tokens, count, 128) for count in (heads, heads // 2, heads // 2)]
-    yield Case("span_attention", "512 tokens, blocks of 8", (*qkv, packing, packing, spans))
-
-    for vocabulary in (33712, 151936) if gpu else (8000,):
-        matrix = (wide(vocabulary, width).data / width**0.5).requires_grad_()
-        targets = torch.randint(vocabulary, (rows,), device=device)
-        label = f"{rows} x {width} x {vocabulary}, smoothed"
-        yield Case("linear_cross_entropy", label, (x, matrix, targets, None, None, 0.1))
 
 
 def liger_ops() -> dict[str, Callable[..., Any]]:
@@ -127,22 +67,6 @@ def optimizer_steps(device: torch.device) -> tuple[str, dict[str, Step]]:
         ours.fused_step(1 / float(ours.gradient_norm()), averages, 0.99)
 
     return f"{64 * size * size / 1e6:.0f}M parameters", {"Plain": plain, "rcp": fused}
-
-
-def stepper(function: Callable[..., Any], case: Case, device: str, dtype: torch.dtype) -> Step:
-    leaves = [x for x in case.arguments if isinstance(x, Tensor) and x.requires_grad]
-    slopes: list[Tensor] = []
-
-    def step() -> None:
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
-            results = function(*case.arguments)
-        results = results if isinstance(results, tuple) else (results,)
-        outputs = [y for y in results if y.requires_grad]
-        if not slopes:
-            slopes.extend(torch.randn_like(y) for y in outputs)
-        torch.autograd.grad(outputs, leaves, slopes)
-
-    return step
 
 
 def milliseconds(steps: Sequence[Step], device: str) -> list[float]:
@@ -190,7 +114,7 @@ def main() -> int:
         if times["rcp"] > times.get("Liger", times["rcp"]):
             slower.append(op)
 
-    for case in cases(device, dtype):
+    for case in cases(device, dtype, *(16384, 1024) if gpu else (2000, 256)):
         if options.only in case.op and case.op in ours:
             having = {name: ops[case.op] for name, ops in contenders.items() if case.op in ops}
             steps = {name: stepper(f, case, device.type, dtype) for name, f in having.items()}

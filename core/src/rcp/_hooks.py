@@ -135,11 +135,17 @@ class _EvaluateHooks(_AnyHooks):
 class _KernelsHooks(_AnyHooks):
     @_required
     def build_ops(
-        self, device: str, precision: str, recorded: Mapping[str, str] | None, context: Context
+        self,
+        device: str,
+        precision: str,
+        recorded: Mapping[str, str] | None,
+        is_deterministic: bool,
+        context: Context,
     ) -> Any:
         """The ops table, whose `choices` name each op's kernel.
 
         `recorded` holds the choices that a resumed run made before on this kind of device.
+        If `is_deterministic`, the choice must not depend on timing.
         `device` is `"meta"` when the model is only measured, and no op will be called.
         """
 
@@ -150,6 +156,7 @@ class _KernelsHooks(_AnyHooks):
         device: str,
         precision: str,
         recorded: Mapping[str, str] | None,
+        is_deterministic: bool,
         context: Context,
     ) -> Any:
         """For `use = "auto"`: `ops`, overlaid with the kernels that are known to work here."""

@@ -42,6 +42,27 @@ TYPES = [(torch.float32, 1e-5), (torch.bfloat16, 1.5e-2)]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
+@pytest.mark.parametrize(
+    ("lengths", "group", "heads", "width"),
+    [([1], 1, 1, 1), ([3, 17, 1, 16], 4, 4, 64), ([70] * 9, 1, 3, 20)],
+)
+@torch.no_grad()
+def test_gathered_attention(cpp, lengths, group, heads, width, dtype, tolerance):
+    queries, keys = Packing.of([group] * len(lengths)), Packing.of(lengths)
+    query = torch.randn(queries.tokens, heads, width).to(dtype)
+    key, value = torch.randn(99, 2, heads, width).to(dtype).unbind(1)
+    places = torch.randint(99, (keys.tokens,))
+    listed = keys.pad(places).where(keys.mask, -1)
+    inputs = (x.double() for x in (query, key[places], value[places]))
+    wanted = reference(*inputs, queries, keys, False)
+    for ops in (cpp, Ops()):
+        found = ops.gathered_attention(query, key, value, listed)
+        torch.testing.assert_close(found.double(), wanted, atol=tolerance, rtol=tolerance)
+        with pytest.raises(IndexError):
+            ops.gathered_attention(query, key, value, listed + 99)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), TYPES)
 @pytest.mark.parametrize("rate", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("query_lengths", "key_lengths", "causal", "heads", "width", "layout"),

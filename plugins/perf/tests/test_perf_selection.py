@@ -16,6 +16,7 @@ from rcp_perf import tables
 from rcp_perf.cpp import build, product
 from rcp_perf.kernels import Cpp, Triton
 from rcp_perf.selection import verdicts
+from rcp_perf.selection.timing import is_slower
 from rcp_perf.selection.trials import Trial, WrongResultError
 from rcp_torch._kernels import Auto
 from rcp_torch.ops import Ops
@@ -50,11 +51,11 @@ def new_machine(monkeypatch, tmp_path):
 
 def test_auto_takes_the_kernels_and_remembers_that_they_passed(context, log, monkeypatch):
     state = torch.get_rng_state()
-    assert Auto().build_ops("cpu", "fp32", None, context).replaced == CPP
+    assert Auto().build_ops("cpu", "fp32", None, True, context).replaced == CPP
     assert torch.equal(torch.get_rng_state(), state)
     log.clear()
     monkeypatch.setattr(verdicts, "_probe", None)
-    assert Auto().build_ops("cpu", "fp32", None, context).replaced == CPP
+    assert Auto().build_ops("cpu", "fp32", None, True, context).replaced == CPP
     assert Cpp().build_ops("cpu", "fp32", context).replaced == CPP
     assert log == []
 
@@ -62,12 +63,30 @@ def test_auto_takes_the_kernels_and_remembers_that_they_passed(context, log, mon
 @pytest.mark.parametrize("kept", [[], ["dropout", "swiglu"]])
 def test_a_resumed_run_keeps_its_choices(context, kept):
     recorded = Ops().choices | dict.fromkeys(kept, "cpp")
-    assert Auto().build_ops("cpu", "fp32", recorded, context).choices == recorded
+    assert Auto().build_ops("cpu", "fp32", recorded, True, context).choices == recorded
+
+
+def test_a_slower_kernel_runs_only_where_the_choice_is_fixed(context, log, monkeypatch):
+    monkeypatch.setattr(verdicts, "faults", lambda *_, **__: {"attention": verdicts.SLOWER})
+    choices = Auto().build_ops("cpu", "fp32", None, False, context).choices
+    assert choices == Ops().choices | CPP | {"attention": "plain"}
+    assert Auto().build_ops("cpu", "fp32", None, True, context).replaced == CPP
+    assert Auto().build_ops("cpu", "fp32", Ops().choices | CPP, False, context).replaced == CPP
+    assert Cpp().build_ops("cpu", "fp32", context).replaced == CPP
+    assert log == []
+
+
+def test_timing_tells_a_kernel_that_does_more_work_from_one_that_does_less():
+    def wasteful(gate, up):
+        return sum(Ops().swiglu(gate, up) for _ in range(8))
+
+    assert is_slower("swiglu", wasteful, torch.float32)
+    assert not is_slower("swiglu", lambda gate, up: gate[:1] * up[:1], torch.float32)
 
 
 @pytest.mark.parametrize(("device", "precision"), [("meta", "fp32"), ("cpu", "fp16")])
 def test_auto_is_plain_where_there_are_no_kernels(context, log, device, precision):
-    assert Auto().build_ops(device, precision, None, context) == Ops()
+    assert Auto().build_ops(device, precision, None, True, context) == Ops()
     assert log == []
 
 
@@ -90,12 +109,12 @@ def test_kernels_for_another_device_are_an_error_by_name(context):
 def test_without_a_build(context, log, monkeypatch, variable, value, message):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, value)
-    assert Auto().build_ops("cpu", "fp32", None, context) == Ops()
+    assert Auto().build_ops("cpu", "fp32", None, True, context) == Ops()
     (line,) = log
     assert message in line
     assert "Running the plain ops" in line
 
-    assert Auto().build_ops("cpu", "fp32", Ops().choices | CPP, context) == Ops()
+    assert Auto().build_ops("cpu", "fp32", Ops().choices | CPP, True, context) == Ops()
     assert "differ from an unbroken run" in log[-1]
     with pytest.raises(rcp.RunError) as raised:
         Cpp().build_ops("cpu", "fp32", context)
@@ -112,7 +131,7 @@ def test_no_triton_kernel_is_tried_if_none_can_be_built(context, log, monkeypatc
     monkeypatch.setenv("CC", compiler)
     for variable in ("CPATH", "C_INCLUDE_PATH"):
         monkeypatch.delenv(variable, raising=False)
-    assert Triton().offer_ops(Ops(), "cuda", "bf16", None, context) == Ops()
+    assert Triton().offer_ops(Ops(), "cuda", "bf16", None, True, context) == Ops()
     (line,) = log
     assert lack in line
 
@@ -121,7 +140,7 @@ def test_a_plugin_that_fails_to_load_does_not_stop_auto(context, log, monkeypatc
     points = list(importlib.metadata.entry_points(group="rcp.kernels"))
     points.append(importlib.metadata.EntryPoint("broken", "absent_module:Kernels", "rcp.kernels"))
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: points)
-    assert Auto().build_ops("cpu", "fp32", None, context).replaced == CPP
+    assert Auto().build_ops("cpu", "fp32", None, True, context).replaced == CPP
     assert "The broken kernels are left out: ModuleNotFoundError" in log[0]
 
 
@@ -134,7 +153,7 @@ def test_kernels_that_crash_or_are_wrong_are_replaced(context, log, monkeypatch)
     header.write_text("#define memset(...) _Exit(9)\n")
     monkeypatch.setenv("CXX", f"g++ {faulty.format(header)}")
     failing = {"attention", "span_attention", "linear_cross_entropy"}
-    assert set(Auto().build_ops("cpu", "fp32", None, context).replaced) == set(CPP) - failing
+    assert set(Auto().build_ops("cpu", "fp32", None, True, context).replaced) == set(CPP) - failing
     assert "for attention fails: its check ended with status 9" in "".join(log)
     assert "linear_cross_entropy fails: it differs from the plain op" in "".join(log)
     with pytest.raises(rcp.RunError, match="linear_cross_entropy fails"):
@@ -156,9 +175,11 @@ def test_processes_that_start_together_compile_once(tmp_path, monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86's instruction sets")
-@pytest.mark.parametrize("missing", ["avx512bf16", "avx512f", "avx"])
-def test_the_kernels_are_right_on_older_processors(monkeypatch, missing):
-    monkeypatch.setenv("CXX", f"g++ -mno-{missing}")
+@pytest.mark.parametrize(
+    "compiler", ["g++ -mno-avx512bf16", "g++ -mno-avx512f", "g++ -mno-avx", "clang++"]
+)
+def test_the_kernels_are_right_in_other_builds(monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
     files = [
         Path(__file__).with_name(f"test_perf_{n}.py") for n in ("kernels", "attention", "linear")
     ]
@@ -179,7 +200,7 @@ def test_the_trials_pass_the_triton_kernels(triton, op):
     Trial(triton, "cuda" if torch.cuda.is_available() else "cpu", "fp16").run(op)
 
 
-@pytest.mark.parametrize("op", Ops().choices)
+@pytest.mark.parametrize("op", [op for op in Ops().choices if op != "gathered_attention"])
 def test_the_trials_catch_a_wrong_gradient(cpp, op):
     def faulty(x, *others, **settings):
         return getattr(cpp, op)(x + (x - x.detach()) / 8, *others, **settings)
@@ -199,4 +220,4 @@ def test_the_trials_catch_attention_that_ignores_its_dropout(cpp):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_every_gpu_kernel_passes_its_trial(context, precision):
     ops = Triton().build_ops("cuda", precision, context)
-    assert set(ops.replaced) == set(Ops().choices) - {"linear"}
+    assert set(ops.replaced) == set(Ops().choices) - {"gathered_attention"}

@@ -217,9 +217,8 @@ def test_smollm2_has_the_stock_loss_on_the_kernels(cli):
     (stage,) = tooling.stages(rcp.read_recipe("sft", set=settings))
     data, splits = stage.prepare(context := rcp.Context(1, Path("assets"), print))
     assert answers(data, 1) == ["yes<|im_end|>", "Zoë said\nyes<|im_end|>"]
-    ops = stage.call(
-        "kernels", "build_ops", device="cpu", precision="fp32", recorded=None, context=context
-    )
+    place = {"device": "cpu", "precision": "fp32", "recorded": None, "is_deterministic": True}
+    ops = stage.call("kernels", "build_ops", context=context, **place)
     model = stage.call("model", "build_model", data=data, ops=ops, context=context, fresh=True)
     assert model.is_fused
     (step,) = islice(splits["train"].plan(None), 1)

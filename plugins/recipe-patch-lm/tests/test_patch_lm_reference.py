@@ -59,7 +59,7 @@ def test_loss_logits_and_gradients_at_every_patch_size(case, folder, kernels, tm
     def model_for(precision):
         ops = Ops()
         if kernels == "auto":
-            ops = Auto().build_ops("cpu", precision, None, context(tmp_path))
+            ops = Auto().build_ops("cpu", precision, None, True, context(tmp_path))
         return build(case, folder / "model.safetensors", ops, tmp_path)
 
     for patch_size, expected in case["forward"].items():

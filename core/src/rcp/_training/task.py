@@ -49,6 +49,7 @@ class Task:
                 device=engine.device,
                 precision=engine.precision,
                 recorded=recorded["kernels"] if recorded and same_device else None,
+                is_deterministic=engine.is_deterministic,
                 context=context,
             )
         self._builder = builder = Builder(stage, data, ops, engine, context)

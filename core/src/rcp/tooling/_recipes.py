@@ -50,7 +50,7 @@ class Stage:
         """`Engine.measure` of the model, and the data's estimate. Nothing is downloaded."""
         data = self.call("data", "build_data", context=context)
         place = {"device": "meta", "precision": engine.precision, "recorded": None}
-        ops = self.call("kernels", "build_ops", context=context, **place)
+        ops = self.call("kernels", "build_ops", context=context, is_deterministic=False, **place)
         builder = Builder(self._stage, data, ops, engine, context)
         return engine.measure(lambda: builder.adapted(builder.plain())), data.estimate()
 

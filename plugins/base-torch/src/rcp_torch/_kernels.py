@@ -31,12 +31,18 @@ class Auto:
 
     @rcp.hookimpl
     def build_ops(
-        self, device: str, precision: str, recorded: Mapping[str, str] | None, context: rcp.Context
+        self,
+        device: str,
+        precision: str,
+        recorded: Mapping[str, str] | None,
+        is_deterministic: bool,
+        context: rcp.Context,
     ) -> Ops:
         from rcp_torch.ops import Ops
 
         ops = Ops()
         given = {"device": device, "precision": precision, "recorded": recorded, "context": context}
+        given["is_deterministic"] = is_deterministic
         # A bundle and one of its members may both list a component.
         points = {p.name: p for p in importlib.metadata.entry_points(group="rcp.kernels")}
         for name, point in sorted(points.items()):

@@ -33,7 +33,7 @@ class _Kernels:
                 f" {self.device}, and this run is in {precision} on {device}",
                 _OR_AUTO,
             )
-        ops, faults = self._checked(Ops(), precision, None, context)
+        ops, faults = self._checked(Ops(), precision, None, False, context)
         if faults:
             raise RunError("\n".join(faults), _OR_AUTO)
         return ops
@@ -45,15 +45,17 @@ class _Kernels:
         device: str,
         precision: str,
         recorded: Mapping[str, str] | None,
+        is_deterministic: bool,
         context: Context,
     ) -> Ops:
-        """For `auto`: `ops`, overlaid with the kernels that pass their check."""
+        """For `auto`: `ops`, overlaid with the kernels that pass their check and are no slower."""
         if device != self.device or precision not in self.precisions:
             return ops
         if recorded is not None and self.backend not in recorded.values():
             return ops
         try:
-            ops, faults = self._checked(ops, precision, recorded, context)
+            by_speed = recorded is None and not is_deterministic
+            ops, faults = self._checked(ops, precision, recorded, by_speed, context)
         except RunError as error:
             context.log(f"{error.cause} Running the plain ops, which are slower. {error.remedy}")
             return ops
@@ -62,9 +64,14 @@ class _Kernels:
         return ops
 
     def _checked(
-        self, ops: Ops, precision: str, recorded: Mapping[str, str] | None, context: Context
+        self,
+        ops: Ops,
+        precision: str,
+        recorded: Mapping[str, str] | None,
+        by_speed: bool,
+        context: Context,
     ) -> tuple[Ops, list[str]]:
-        from rcp_perf.selection.verdicts import faults, tried_at_first_use
+        from rcp_perf.selection.verdicts import SLOWER, faults, tried_at_first_use
         from rcp_perf.tables import table
 
         functions = {
@@ -78,7 +85,9 @@ class _Kernels:
         failed = trial([op for op in functions if op not in later])
         for op in later:
             functions[op] = tried_at_first_use(op, functions[op], trial, context.log)
-        passed = {op: function for op, function in functions.items() if op not in failed}
+        slower = {op for op in list(failed) if failed[op] == SLOWER and failed.pop(op)}
+        unused = failed.keys() | slower if by_speed else failed
+        passed = {op: function for op, function in functions.items() if op not in unused}
         reports = [
             f"The {self.backend} kernel for {op} fails: {why}." for op, why in failed.items()
         ]

@@ -15,7 +15,7 @@ import torch
 
 from rcp import RunError
 from rcp_perf import mixed, varlen
-from rcp_perf.cpp.attention import attention, span_attention
+from rcp_perf.cpp.attention import attention, gathered_attention, span_attention
 from rcp_perf.cpp.build import library, library_file
 from rcp_perf.cpp.linear import linear
 from rcp_perf.cpp.product import is_faster
@@ -34,7 +34,7 @@ _FUSED: Table = {
     "rotary": rotary.rotary,
     "linear_cross_entropy": cross_entropy.linear_cross_entropy,
 }
-CPP_ONLY: Table = {"linear": linear, "attention": attention, "span_attention": span_attention}
+CPP_ONLY: Table = {f.__name__: f for f in (linear, attention, span_attention, gathered_attention)}
 
 
 def fused_table(backend: str) -> Table:

@@ -22,41 +22,33 @@ class CachedDecoder:
 
     def __init__(self, model: Any, source: Tensor, sources: Packing) -> None:
         memory = model.encode(source, sources)
-        self._model, self._sources, self._weight = model, sources, model.output_weight()
+        self._model, self._weight = model, model.output_weight()
+        numbers = sources.pad(torch.arange(sources.tokens, device=source.device))
+        self._sources = numbers.where(sources.mask, -1)  # [sentences, longest]: rows of the memory
         self._layers = [_Cache(layer, memory) for layer in model.decoder]
         self._rows = source.new_empty(sources.rows, 0)  # [hypotheses, length so far]
         self._written = 0
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Feed each hypothesis a token. Returns logits `[hypotheses, vocabulary]`."""
-        model, sources, (count, position) = self._model, self._sources, self._rows.shape
+        model, (count, position) = self._model, self._rows.shape
         new = slice(self._written, self._written + count)
         self._written = new.stop
         added = torch.arange(new.start, new.stop, device=tokens.device)
         self._rows = torch.cat([self._rows, added.unsqueeze(1)], dim=1)
-        # A sentence's hypotheses act as its queries, so its source is held once, not once a beam.
-        shapes = (count, 1), (count, position + 1), (sources.rows, count // sources.rows)
-        single, past, beams = to_device([Packing.of(np.full(*s)) for s in shapes], tokens.device)
-
         positions = torch.full_like(tokens, position)
         branch, stream = model.embed(tokens, positions, position + 1), None
         for cache in self._layers:
-            attend = partial(cache.attend, new, self._rows.flatten(), positions, single, past)
-            cross = partial(cache.cross, beams, sources)
+            attend = partial(cache.attend, new, self._rows, positions)
+            cross = partial(cache.cross, self._sources)
             branch, stream = cache.layer.around(branch, stream, attend, cross)
         return model.output(model.closed(model.decoder_norm, branch, stream), self._weight)
 
     def keep(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
         """Go on from these hypotheses, which belong to these sentences (None means all)."""
         self._rows = self._rows.index_select(0, hypotheses)
-        if sentences is None:
-            return
-        offsets = self._sources.offsets
-        kept = to_device(Packing.of(offsets.diff()[sentences].cpu()), offsets.device)
-        tokens = offsets[sentences][kept.slots // kept.longest] + kept.positions
-        self._sources = kept
-        for cache in self._layers:
-            cache.memory = cache.memory.index_select(0, tokens)
+        if sentences is not None:
+            self._sources = self._sources.index_select(0, sentences)
 
 
 class UncachedDecoder:
@@ -99,32 +91,24 @@ def teacher_forced(decoder: Decoder, batch: Batch) -> Tensor:
 
 class _Cache:
     def __init__(self, layer: Any, memory: Tensor) -> None:
-        self.layer = layer
-        self.memory = torch.stack(layer.cross.project(memory), dim=1)  # [tokens, 2, heads, width]
-        self._past = self.memory[:0].clone()
+        self.layer, self._memory = layer, layer.cross.project(memory)
+        key = self._memory[0]
+        self._past = key.new_empty(0, 2, *key.shape[1:])  # [tokens, 2, heads, head width]
 
-    def attend(
-        self,
-        new: slice,
-        rows: Tensor,
-        positions: Tensor,
-        queries: Packing,
-        keys: Packing,
-        x: Tensor,
-    ) -> Tensor:
+    def attend(self, new: slice, rows: Tensor, positions: Tensor, x: Tensor) -> Tensor:
         attention = self.layer.attention
         if new.stop > len(self._past):
-            larger = self._past.new_empty(2 * new.stop, *self._past.shape[1:])
+            larger = self._past.new_empty(4 * new.stop, *self._past.shape[1:])
             larger[: new.start] = self._past[: new.start]
             self._past = larger
         query, key, self._past[new, 1] = attention.project(x)
         query = attention.position_encoding(query, positions)
         self._past[new, 0] = attention.position_encoding(key, positions)
-        past = self._past.index_select(0, rows).unbind(1)
-        return attention.out(attention.ops.attention(query, *past, queries, keys).flatten(1))
+        mixed = attention.ops.gathered_attention(query, *self._past.unbind(1), rows)
+        return attention.out(mixed.flatten(1))
 
-    def cross(self, queries: Packing, sources: Packing, x: Tensor) -> Tensor:
+    def cross(self, sources: Tensor, x: Tensor) -> Tensor:
+        """A sentence's hypotheses share its source, which is so held once."""
         cross = self.layer.cross
         query = cross.query(x).unflatten(1, (cross.heads, -1))
-        mixed = cross.ops.attention(query, *self.memory.unbind(1), queries, sources)
-        return cross.out(mixed.flatten(1))
+        return cross.out(cross.ops.gathered_attention(query, *self._memory, sources).flatten(1))

@@ -33,6 +33,7 @@ class Ops:
     rotary: Callable[..., Tensor] = _layers.rotary
     attention: Callable[..., Tensor] = _attention.attention
     span_attention: Callable[..., Tensor] = _attention.span_attention
+    gathered_attention: Callable[..., Tensor] = _attention.gathered_attention
     linear_cross_entropy: Callable[..., tuple[Tensor, Tensor]] = _cross_entropy.linear_cross_entropy
     replaced: Mapping[str, str] = field(default_factory=dict)
     """For each op that is not the plain one, the name of the kernel in its place."""

@@ -54,6 +54,19 @@ def span_attention(
     return queries.unpad(mixed.transpose(1, 2))
 
 
+def gathered_attention(query: Tensor, key: Tensor, value: Tensor, listed: Tensor) -> Tensor:
+    """For decoding: each group of adjacent queries attends to the tokens in one row of `listed`.
+
+    Tensors are `[tokens, heads, width]`. `listed` is int64 `[groups, length]`, and a negative
+    entry is passed over.
+    """
+    places, q = listed.clamp(min=0).flatten(), query.unflatten(0, (len(listed), -1))
+    k, v = (x.index_select(0, places).unflatten(0, listed.shape) for x in (key, value))
+    visible = (listed >= 0)[:, None, None, :]
+    mixed = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), visible)
+    return mixed.transpose(1, 2).flatten(0, 1)
+
+
 def _padded(
     query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing
 ) -> tuple[Tensor, Tensor, Tensor]:

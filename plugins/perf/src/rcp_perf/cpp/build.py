@@ -6,6 +6,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -18,18 +19,22 @@ from rcp import RunError, cache_folder
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 # No -ffast-math: a NaN must reach the loss, and sums must keep their order.
-_FLAGS = ("-std=c++17", "-O3", "-march=native", "-fno-math-errno", "-ffp-contract=fast", "-fopenmp")
-_REMEDY = "Install g++, or name a C++ compiler with OpenMP in $CXX."
+_FLAGS = ["-std=c++17", "-O3", "-fno-math-errno", "-ffp-contract=fast"]
+# On Arm, older compilers cannot tell the processor, and all have the vectors that are used.
+_FLAGS += ["-march=native"] if platform.machine() == "x86_64" else []
+_REMEDY = "Install g++ or clang, or name a C++ compiler in $CXX."
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """The loaded library. Raises `RunError` if it cannot be had."""
-    # With torch loaded first, the library binds to its OpenMP and so shares its threads.
-    import torch  # noqa: F401
+    import torch
 
     try:
-        return ctypes.CDLL(str(library_file()))
+        loaded = ctypes.CDLL(str(library_file()))
+        # A library's symbols include those of the libraries that it loads.
+        loaded.use_threads(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+        return loaded
     except OSError as error:
         raise RunError(
             f"The C++ kernels could not be built or loaded: {error}",

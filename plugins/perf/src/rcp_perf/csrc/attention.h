@@ -78,8 +78,9 @@ struct Head {
   void over_keys(Block weights, int64_t rows, Block down) const {
     if (!sight.count) memset(w.result.data, 0, 4 * rows * w.result.stride);
     for (const Range& r : sight) {
-      Packed::along_rows(weights.from(0, r.start).matrix(), rows, r.size(), w.wide);
-      small_product<PAIRS>(Left::rows(w.wide), down.from(r.start / Packed::PER_WORD, 0), w.result,
+      const Block left = PAIRS ? w.wide : weights.from(0, r.start);
+      if (PAIRS) Packed::along_rows(weights.from(0, r.start).matrix(), rows, r.size(), left);
+      small_product<PAIRS>(Left::rows(left), down.from(r.start / Packed::PER_WORD, 0), w.result,
                            rows, a.width, Packed::words(r.size()), &r != sight.begin());
     }
   }
@@ -88,8 +89,9 @@ struct Head {
   void over_queries(Block weights, int64_t rows, Matrix x, Block sums) const {
     Packed::down_columns(x, a.width, rows, w.narrow_down);
     for (Range r : sight) {
-      Packed::down_columns(weights.from(0, r.start).matrix(), r.size(), rows, w.wide);
-      small_product<PAIRS>(Left::columns(w.wide), w.narrow_down, sums.from(r.start, 0), r.size(),
+      const Block left = PAIRS ? w.wide : weights.from(0, r.start);
+      if (PAIRS) Packed::down_columns(weights.from(0, r.start).matrix(), r.size(), rows, left);
+      small_product<PAIRS>(Left::columns(left), w.narrow_down, sums.from(r.start, 0), r.size(),
                            a.width, Packed::words(rows), true);
     }
   }
@@ -163,23 +165,18 @@ INLINE Status each_head(int64_t threads, const Attention& a, Body body) {
   // Dealing out small runs of tasks evens out the threads' work when lengths are sorted.
   const int64_t tasks = a.sequences * a.key_heads, run = 1 + tasks / (16 * threads);
   const bool narrow = a.query.is_bf16 && a.key.is_bf16 && a.value.is_bf16;
-  bool failed = false;
-#pragma omp parallel num_threads(threads) reduction(| : failed)
-  {
-    Scratch scratch(Workspace(a, nullptr).floats);
-    Workspace w(a, scratch.data);
-    failed = !scratch.data;
-    // The margins of the blocks are computed on too, and stray subnormals there would be slow.
-    if (!failed) memset(scratch.data, 0, 4 * w.floats);
-#pragma omp for schedule(dynamic, run)
-    for (int64_t task = 0; task < tasks; task++) {
-      if (failed) continue;
-      const int64_t sequence = task / a.key_heads, head = task % a.key_heads;
-      if (narrow) body(Head<FAST_PAIRS>(a, w, sequence, head));
-      else body(Head<false>(a, w, sequence, head));
-    }
-  }
-  return failed ? OUT_OF_MEMORY : OK;
+  const int64_t room = round_up(Workspace(a, nullptr).floats, 16);
+  Scratch scratch(threads * room);
+  if (!scratch.data) return OUT_OF_MEMORY;
+  // The margins of the blocks are computed on too, and stray subnormals there would be slow.
+  each_row(threads, threads, room, [&](int64_t i) { memset(scratch.data + i * room, 0, 4 * room); });
+  each_task(threads, tasks, run, [&](int64_t thread, int64_t task) {
+    const Workspace w(a, scratch.data + thread * room);
+    const int64_t sequence = task / a.key_heads, head = task % a.key_heads;
+    if (narrow) body(Head<FAST_PAIRS>(a, w, sequence, head));
+    else body(Head<false>(a, w, sequence, head));
+  });
+  return OK;
 }
 
 extern "C" Status attention_forward(int64_t threads, Attention a, Matrix out) {

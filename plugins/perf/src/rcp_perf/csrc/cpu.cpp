@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "cross_entropy.h"
 #include "dropout.h"
+#include "gathered_attention.h"
 #include "norm.h"
 #include "product.h"
 #include "rotary.h"

@@ -11,50 +11,45 @@ extern "C" Status cross_entropy(int64_t threads, int64_t rows, int64_t width, in
                                 float* nll, float* losses) {
   const int64_t ids = width - (suppressed >= 0), padded = round_up(width, LANES);
   const float uniform = k * smoothing / ids, on_target = 1 - smoothing;
-  bool failed = false;
-#pragma omp parallel num_threads(threads) firstprivate(logits, bias) reduction(| : failed)
-  {
-    // The row stays in fp32, and in this core's cache, between the passes.
-    Scratch scratch(padded);
-    float* z = scratch.data;
-    failed = !z;
-#pragma omp for
-    for (int64_t row = 0; row < rows; row++) {
-      if (failed) continue;
-      const int64_t* wanted = targets + row * k;
-      Floats peaks = splat(-INF), sum{}, exps{};
-      along(width, EACH(c, n) {
-        Floats v = logits.get(row, c, n);
-        if (bias) v += bias.get(0, c, n);
-        Floats counted = v;
-        if (uint64_t(suppressed - c) < LANES) {
-          Ints here = lane_numbers() == int32_t(suppressed - c);
-          counted = here ? Floats{} : v;
-          v = here ? splat(-INF) : v;
-        }
-        v = first(v, n, -INF);
-        store(z + c, v);
-        peaks = larger(peaks, v);
-        sum += counted;
-      });
-      float peak = largest(peaks);
-      for (int64_t j = 0; j < k; j++) nll[row * k + j] = peak - z[wanted[j]];
-      for (int64_t c = 0; c < padded; c += LANES) {
-        Floats e = exp_negative(load(z + c) - peak);
-        store(z + c, e);
-        exps += e;
+  // The row stays in fp32, and in this core's cache, between the passes.
+  Scratch scratch(threads * padded);
+  float* const memory = scratch.data;
+  if (!memory) return OUT_OF_MEMORY;
+  each_row_by_thread(threads, rows, width, [=](int64_t thread, int64_t row) {
+    float* const z = memory + thread * padded;
+    const int64_t* wanted = targets + row * k;
+    Floats peaks = splat(-INF), sum{}, exps{};
+    along(width, EACH(c, n) {
+      Floats v = logits.get(row, c, n);
+      if (bias) v += bias.get(0, c, n);
+      Floats counted = v;
+      if (uint64_t(suppressed - c) < LANES) {
+        Ints here = lane_numbers() == int32_t(suppressed - c);
+        counted = here ? Floats{} : v;
+        v = here ? splat(-INF) : v;
       }
-      float mass = total(exps), log_mass = __builtin_logf(mass), loss = 0;
-      for (int64_t j = 0; j < k; j++) loss += on_target * (nll[row * k + j] += log_mass);
-      if (smoothing) loss += float(k * smoothing) * (peak + log_mass - total(sum) / ids);
-      losses[row] = loss;
-      if (!with_gradient) continue;
-
-      float scale = k / mass;
-      for (int64_t j = 0; j < k; j++) z[wanted[j]] -= on_target / scale;
-      along(width, EACH(c, n) { logits.put(row, c, n, load(z + c) * scale - uniform); });
-      if (suppressed >= 0) logits.put(row, suppressed, 1, Floats{});
+      v = first(v, n, -INF);
+      store(z + c, v);
+      peaks = larger(peaks, v);
+      sum += counted;
+    });
+    float peak = largest(peaks);
+    for (int64_t j = 0; j < k; j++) nll[row * k + j] = peak - z[wanted[j]];
+    for (int64_t c = 0; c < padded; c += LANES) {
+      Floats e = exp_negative(load(z + c) - peak);
+      store(z + c, e);
+      exps += e;
     }
-  }
-  return failed ? OUT_OF_MEMORY : OK;
+    float mass = total(exps), log_mass = __builtin_logf(mass), loss = 0;
+    for (int64_t j = 0; j < k; j++) loss += on_target * (nll[row * k + j] += log_mass);
+    if (smoothing) loss += float(k * smoothing) * (peak + log_mass - total(sum) / ids);
+    losses[row] = loss;
+    if (!with_gradient) return;
+
+    float scale = k / mass;
+    for (int64_t j = 0; j < k; j++) z[wanted[j]] -= on_target / scale;
+    along(width, EACH(c, n) { logits.put(row, c, n, load(z + c) * scale - uniform); });
+    if (suppressed >= 0) logits.put(row, suppressed, 1, Floats{});
+  });
+  return OK;
 }

@@ -1,9 +1,9 @@
-// Tensors as the kernels see them, and how their rows are shared among threads.
+// Tensors as the kernels see them.
 #pragma once
 
 #include <cstdlib>
 
-#include "simd.h"
+#include "threads.h"
 
 // Rows of adjacent fp32 or bf16 elements, read and written as fp32. The type is a run-time flag:
 // its branch is always predicted, and a template would be compiled for every mixture of types.
@@ -34,24 +34,6 @@ struct Matrix {
     put(row, column, n, get(row, column, n) + v);
   }
 };
-
-// Under this many elements, waking the other threads costs more than they save.
-constexpr int64_t THREADED_ELEMENTS = 1 << 14;
-
-template <class Body>
-INLINE void each_row(int64_t threads, int64_t rows, int64_t width, Body body) {
-#pragma omp parallel for num_threads(threads) firstprivate(body) if (rows * width > THREADED_ELEMENTS)
-  for (int64_t row = 0; row < rows; row++) body(row);
-}
-
-// Calls `body(part, row)`, with each part's rows in order on one thread. Sums over rows are kept
-// by part, so they do not depend on the number of threads.
-template <class Body>
-INLINE void each_row_by_part(int64_t threads, int64_t parts, int64_t rows, int64_t width, Body body) {
-#pragma omp parallel for num_threads(threads) firstprivate(body) if (rows * width > THREADED_ELEMENTS)
-  for (int64_t part = 0; part < parts; part++)
-    for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; row++) body(part, row);
-}
 
 // Working memory. `data` is null if there is none to be had.
 struct Scratch {

@@ -5,8 +5,6 @@
 // block of rows. Each sum runs through the depth in order, whatever the threads and other rows.
 #pragma once
 
-#include <omp.h>
-
 #include "tile.h"
 
 constexpr int TILE_ROWS = 6, PANEL = TILE_VECTORS * LANES;
@@ -86,34 +84,28 @@ Status large_product(int64_t threads, const Product& p) {
   const int64_t room = round_up(words, LANES);
   Scratch scratch(slab * room + threads * own);
   if (!scratch.data) return OUT_OF_MEMORY;
-#pragma omp parallel num_threads(threads) if (p.rows * p.columns * p.depth > 64 * THREADED_ELEMENTS)
-  {
-    float* memory = scratch.data + slab * room + omp_get_thread_num() * own;
-    for (int64_t start = 0; start < p.columns; start += slab) {
-      const int64_t columns = least(slab, p.columns - start), panels = pieces(columns, PANEL);
-      // A run of the depth at a time, so that a factor is read along its rows either way.
-      constexpr int64_t RUN = 2 * LANES;
-      const int64_t runs = p.right_by_depth ? 1 : pieces(p.depth, RUN);
-#pragma omp for collapse(2)
-      for (int64_t run = 0; run < runs; run++)
-        for (int64_t panel = 0; panel < panels; panel++) {
-          const int64_t column = start + panel * PANEL, count = least(PANEL, p.columns - column);
-          const int64_t at = run * RUN;
-          const Block to{scratch.data + (panel * room + at / Packed::PER_WORD) * PANEL, PANEL};
-          if (p.right_by_depth) Packed::turned(p.right.from(column, 0), count, p.depth, to);
-          else Packed::down_columns(p.right.from(at, column), count, least(RUN, p.depth - at), to);
-        }
-#pragma omp for collapse(2) schedule(dynamic)
-      for (int64_t block = 0; block < blocks; block++)
-        for (int64_t group = 0; group < groups; group++) {
-          const int64_t first = panels * group / groups * PANEL, row = block * height;
-          const int64_t end = least(columns, panels * (group + 1) / groups * PANEL);
-          const Task task{row, least(height, p.rows - row), start + first, end - first,
-                          scratch.data + first * room};
-          if (end <= first) continue;
-          (p.left_by_depth ? multiply<PAIRS, true> : multiply<PAIRS, false>)(p, task, memory);
-        }
-    }
+  if (p.rows * p.columns * p.depth <= 64 * THREADED_ELEMENTS) threads = 1;
+  for (int64_t start = 0; start < p.columns; start += slab) {
+    const int64_t columns = least(slab, p.columns - start), panels = pieces(columns, PANEL);
+    // A run of the depth at a time, so that a factor is read along its rows either way.
+    constexpr int64_t RUN = 2 * LANES;
+    const int64_t runs = p.right_by_depth ? 1 : pieces(p.depth, RUN);
+    each_row(threads, runs * panels, THREADED_ELEMENTS, [&](int64_t number) {
+      const int64_t panel = number % panels, at = number / panels * RUN;
+      const int64_t column = start + panel * PANEL, count = least(PANEL, p.columns - column);
+      const Block to{scratch.data + (panel * room + at / Packed::PER_WORD) * PANEL, PANEL};
+      if (p.right_by_depth) Packed::turned(p.right.from(column, 0), count, p.depth, to);
+      else Packed::down_columns(p.right.from(at, column), count, least(RUN, p.depth - at), to);
+    });
+    each_task(threads, blocks * groups, 1, [&](int64_t thread, int64_t number) {
+      const int64_t group = number % groups, row = number / groups * height;
+      const int64_t first = panels * group / groups * PANEL;
+      const int64_t end = least(columns, panels * (group + 1) / groups * PANEL);
+      const Task task{row, least(height, p.rows - row), start + first, end - first,
+                      scratch.data + first * room};
+      float* memory = scratch.data + slab * room + thread * own;
+      if (end > first) (p.left_by_depth ? multiply<PAIRS, true> : multiply<PAIRS, false>)(p, task, memory);
+    });
   }
   return OK;
 }

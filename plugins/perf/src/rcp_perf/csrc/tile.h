@@ -12,8 +12,8 @@ constexpr bool FAST_PAIRS = true;
 constexpr bool FAST_PAIRS = false;
 #endif
 
-// A tile's sums and one row of the right factor must fit the registers: 32 with AVX-512, else 16.
-constexpr int TILE_VECTORS = LANES == 16 ? 4 : 2;
+// A tile's sums and one row of the right factor must fit the registers. A strip has fewer rows.
+constexpr int TILE_VECTORS = REGISTERS == 32 ? 4 : 2, STRIP_VECTORS = REGISTERS == 32 ? 4 : 3;
 
 // Rows of words or of fp32 sums, with room for whole vectors.
 struct Block {
@@ -139,7 +139,7 @@ struct Tile {
 template <bool PAIRS, int VECTORS>
 void strip(Left a, Block b, Block c, int64_t rows, int64_t words, bool accumulate) {
   // Enough independent sums to hide the latency of adding to one.
-  constexpr int ROWS = 2 * VECTORS <= TILE_VECTORS ? 8 : 4;
+  constexpr int ROWS = 2 * VECTORS <= TILE_VECTORS && LANES >= 8 ? 8 : 4;
   for (int64_t row = 0; row < rows; row += ROWS) {
     Tile<PAIRS, ROWS, VECTORS> tile;
     tile.each(EACH_SUM(i, j, sum) { sum = accumulate ? load(c[row + i] + j) : Floats{}; });
@@ -148,13 +148,14 @@ void strip(Left a, Block b, Block c, int64_t rows, int64_t words, bool accumulat
   }
 }
 
-// c = a b, or c += a b, for blocks that are in cache. `rows` is rounded up to a multiple of 8 and
-// `columns` to whole vectors: the blocks must have room, and what lands in the margin means nothing.
+// c = a b, or c += a b, for blocks that are in cache. `rows` and `columns` are rounded up to at
+// most whole vectors: the blocks must have room, and what lands in the margin means nothing.
 template <bool PAIRS>
 void small_product(Left a, Block b, Block c, int64_t rows, int64_t columns, int64_t words,
                    bool accumulate) {
   for (int64_t at = 0; at < columns;) {
-    int64_t vectors = least(TILE_VECTORS, (columns - at + LANES - 1) / LANES);
+    const int64_t left = (columns - at + LANES - 1) / LANES;
+    const int64_t vectors = left == STRIP_VECTORS + 1 ? left / 2 : least(STRIP_VECTORS, left);
     auto run = vectors == 1   ? strip<PAIRS, 1>
                : vectors == 2 ? strip<PAIRS, 2>
                : vectors == 3 ? strip<PAIRS, 3>

@@ -8,13 +8,24 @@ from __future__ import annotations
 import json
 import sys
 
+import torch
+
+from rcp_perf.selection.timing import is_slower
 from rcp_perf.selection.trials import verdicts
-from rcp_perf.selection.verdicts import MARK
+from rcp_perf.selection.verdicts import MARK, SLOWER
+from rcp_perf.tables import table
+from rcp_torch.device import DTYPES, cpu_has
 
 
 def main(backend: str, device: str, precision: str, *ops: str) -> None:
     """An exception ends the process."""
+    threads = torch.get_num_threads()
     for op, fault in verdicts(backend, device, precision, ops):
+        # Emulated bf16 would take minutes, and nobody runs it for speed.
+        if not fault and device == "cpu" and cpu_has(precision):
+            torch.set_num_threads(1)
+            fault = SLOWER if is_slower(op, table(backend)[op], DTYPES[precision]) else ""
+            torch.set_num_threads(threads)
         print(f"\n{MARK}{json.dumps({op: fault})}", flush=True)
 
 

@@ -176,6 +176,13 @@ class Trial:
             inputs = [self._narrow(queries.tokens, 4, 64), *self._narrow(2, keys.tokens, 2, 64)]
             self._same("span_attention", inputs, queries, keys, spans)
 
+    @torch.no_grad()
+    def _gathered_attention(self) -> None:
+        inputs = [self._narrow(12, 3, 44), *self._narrow(_ROWS, 2, 3, 44).unbind(1)]
+        listed = torch.randint(-20, _ROWS, (4, 19), device=self.device)
+        wanted = PLAIN.gathered_attention(*(x.double() for x in inputs), listed)
+        self._expect(self.ops.gathered_attention(*inputs, listed), wanted)
+
     def _packing(self, lengths: list[int]) -> Packing:
         return to_device(Packing.of(lengths), torch.device(self.device))
 

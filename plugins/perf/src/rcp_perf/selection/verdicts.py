@@ -23,6 +23,8 @@ from rcp_perf.ops.inputs import PLAIN
 from rcp_perf.tables import toolchain
 
 MARK = "verdict: "
+SLOWER = "it is slower than the plain op"
+"""The one fault with which a kernel may still run."""
 _PATIENCE_SECONDS = 600
 
 
