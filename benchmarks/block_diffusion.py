@@ -35,7 +35,7 @@ def build(kernels: str, options: argparse.Namespace) -> Any:
     device, context = choose_device("auto"), rcp.Context(1, Path(), print)
     ops = Ops()
     if kernels == "auto":
-        ops = Auto().build_ops(device.type, options.precision, None, context)
+        ops = Auto().build_ops(device.type, options.precision, None, False, context)
     torch.manual_seed(1)
     recipe = tomllib.loads((Path(__file__).parents[1] / "recipes/e2d2_cnn.toml").read_text())
     sizes = {"paper": recipe, **recipe["profiles"]}[options.sizes]["model"]

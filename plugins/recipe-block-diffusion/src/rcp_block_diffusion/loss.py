@@ -24,7 +24,8 @@ class Denoising:
     """
 
     min_noise: float = 0.001
-    """The lowest chance of being masked. Noise levels are uniform between this and 1."""
+    """The lowest chance of being masked. Noise levels are uniform between this and 1. Evaluation
+    goes down to 0.001 at least, so that `nll` stays a bound."""
     antithetic: bool = False
     """Give each of an update's examples its own equal share of the noise levels."""
     fill_last_block: bool = True
@@ -38,7 +39,8 @@ class Denoising:
 
     @rcp.hookimpl
     def loss(self, model: Model, batch: Batch) -> rcp.Loss:
-        text = model.corrupt(batch, self if model.training else replace(self, fill_last_block=True))
+        scoring = replace(self, fill_last_block=True, min_noise=min(self.min_noise, 0.001))
+        text = model.corrupt(batch, self if model.training else scoring)
         text = replace(text, hides_targets=not model.training)
         return score(model, text, batch.lengths - batch.prompts)[0]
 

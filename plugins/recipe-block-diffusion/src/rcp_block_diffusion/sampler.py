@@ -24,8 +24,9 @@ Rows = list[list[int]]
 _LAST_TIME = 1e-5
 # Dropping finished rows copies the caches, so it waits until this share of them has finished.
 _IDLE_SHARE = 0.2
-# On a CPU, anything over 32 MB comes as fresh pages from the system each time.
-_LOGITS_AT_ONCE = {"cpu": 8_000_000, "cuda": 1 << 28}
+# Logits that are held, that one matmul makes, and that one softmax reads. A CPU wants many rows in
+# a matmul, gets anything over 32 MB as fresh pages, and is quickest with what fits its cache.
+_LOGITS_AT_ONCE = {"cpu": (1 << 26, 1 << 22, 1 << 19), "cuda": (1 << 28,) * 3}
 
 
 @dataclass(frozen=True)
@@ -141,13 +142,19 @@ class Sampler:
         self, hidden: Tensor, history: Tensor, uniform: Tensor | None
     ) -> tuple[Tensor, ...]:
         """For `[rows, slots, width]`: each slot's token, its probability, and its score."""
-        weight = self.model.embedding.weight
-        rows = max(1, _LOGITS_AT_ONCE[hidden.device.type] // (hidden.shape[1] * len(weight)))
+        weight, (rows, slots, _) = self.model.embedding.weight, hidden.shape
+        held, made, read = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE["cuda"])
+        many, few = (max(1, limit // (slots * len(weight))) for limit in (held, read))
         found = []
-        for part in (slice(start, start + rows) for start in range(0, len(hidden), rows)):
-            logits = self.model.ops.linear(hidden[part], weight, None).float()
-            logits = self._penalised(logits, history[part])
-            found.append(self._choose(logits, None if uniform is None else uniform[part]))
+        for first in range(0, rows, many):
+            states = hidden[first : first + many]
+            words = weight.split(max(1, made // (len(states) * slots)))
+            pieces = [self.model.ops.linear(states, some, None) for some in words]
+            for start in range(0, len(states), few):
+                logits = torch.cat([piece[start : start + few] for piece in pieces], -1).float()
+                part = slice(first + start, first + start + len(logits))
+                logits = self._penalised(logits, history[part])
+                found.append(self._choose(logits, None if uniform is None else uniform[part]))
         return tuple(map(torch.cat, zip(*found, strict=True)))
 
     def _penalised(self, logits: Tensor, history: Tensor) -> Tensor:
