@@ -20,6 +20,7 @@ from rcp_perf.selection.timing import is_slower
 from rcp_perf.selection.trials import Trial, WrongResultError
 from rcp_torch._kernels import Auto
 from rcp_torch.ops import Ops
+from rcp_torch.packing import Packing
 
 CPP = dict.fromkeys(tables.table("cpp"), "cpp")
 
@@ -74,6 +75,20 @@ def test_a_slower_kernel_runs_only_where_the_choice_is_fixed(context, log, monke
     assert Auto().build_ops("cpu", "fp32", Ops().choices | CPP, False, context).replaced == CPP
     assert Cpp().build_ops("cpu", "fp32", context).replaced == CPP
     assert log == []
+
+
+def test_attention_that_is_slower_on_long_rows_keeps_the_short_ones(context, monkeypatch):
+    monkeypatch.setattr(verdicts, "faults", lambda *_, **__: {"attention": verdicts.SLOWER_IF_LONG})
+    ops = Auto().build_ops("cpu", "fp32", None, False, context)
+    assert ops.replaced == CPP | {"attention": "cpp on short rows"}
+    for lengths, is_ours in (([9, 70], True), ([70, 70], False)):
+        packing, x = Packing.of(lengths), torch.randn(sum(lengths), 2, 8, requires_grad=True)
+        out = ops.attention(x, x, x, packing, packing)
+        assert ("packed_attention" in out.grad_fn.name()) == is_ours
+        torch.testing.assert_close(out, Ops().attention(x, x, x, packing, packing))
+    monkeypatch.setattr(verdicts, "faults", lambda *_, **__: {})
+    resumed = Auto().build_ops("cpu", "fp32", ops.choices, False, context)
+    assert (resumed.choices, resumed.attention) == (ops.choices, ops.attention)
 
 
 def test_timing_tells_a_kernel_that_does_more_work_from_one_that_does_less():

@@ -12,6 +12,7 @@ from rcp import Context, InputError, RunError, hookimpl
 if TYPE_CHECKING:
     from rcp_torch.ops import Ops
 
+_SHORT = "cpp on short rows"
 _OR_AUTO = 'With `[kernels] use = "auto"`, the plain ops stand in for kernels that cannot run.'
 
 
@@ -71,13 +72,15 @@ class _Kernels:
         by_speed: bool,
         context: Context,
     ) -> tuple[Ops, list[str]]:
-        from rcp_perf.selection.verdicts import SLOWER, faults, tried_at_first_use
+        from rcp_perf.cpp.attention import short_attention
+        from rcp_perf.selection.verdicts import SLOWER, SLOWER_IF_LONG, faults, tried_at_first_use
         from rcp_perf.tables import table
 
         functions = {
             op: function
             for op, function in table(self.backend).items()
-            if op not in ops.replaced and (recorded is None or recorded.get(op) == self.backend)
+            if op not in ops.replaced
+            and (recorded is None or recorded.get(op) in (self.backend, _SHORT))
         }
         trial = partial(faults, self.backend, self.device, precision, log=context.log)
         # Flex attention takes minutes to compile, and most models never call it.
@@ -85,13 +88,18 @@ class _Kernels:
         failed = trial([op for op in functions if op not in later])
         for op in later:
             functions[op] = tried_at_first_use(op, functions[op], trial, context.log)
-        slower = {op for op in list(failed) if failed[op] == SLOWER and failed.pop(op)}
-        unused = failed.keys() | slower if by_speed else failed
-        passed = {op: function for op, function in functions.items() if op not in unused}
-        reports = [
+        slow = {op: failed.pop(op) for op in list(failed) if failed[op] in (SLOWER, SLOWER_IF_LONG)}
+        slow = slow if by_speed else {}
+        passed = {
+            op: f for op, f in functions.items() if op not in failed and slow.get(op) != SLOWER
+        }
+        ops = ops.overlay(self.backend, **passed)
+        was_short = recorded is not None and recorded.get("attention") == _SHORT
+        if "attention" in passed and (was_short or "attention" in slow):
+            ops = ops.overlay(_SHORT, attention=short_attention)
+        return ops, [
             f"The {self.backend} kernel for {op} fails: {why}." for op, why in failed.items()
         ]
-        return ops.overlay(self.backend, **passed), reports
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from rcp_perf.ops.inputs import PLAIN, blank, product_dtype, rows, suits
 from rcp_perf.ops.registered import Registered
 from rcp_torch.packing import Packing
 
+_SHORT_TOKENS = 64
+
 
 def attention(
     query: Tensor,
@@ -26,6 +28,20 @@ def attention(
     if not _suits(query, key, value, queries, keys):
         return PLAIN.attention(query, key, value, queries, keys, causal, rate)
     return _apply(query, key, value, queries, keys, None, causal, rate)
+
+
+def short_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Packing,
+    keys: Packing,
+    causal: bool = False,
+    rate: float = 0.0,
+) -> Tensor:
+    """For processors on which torch's attention is the faster one once rows are long."""
+    function = attention if keys.tokens <= _SHORT_TOKENS * keys.rows else PLAIN.attention
+    return function(query, key, value, queries, keys, causal, rate)
 
 
 def span_attention(

@@ -10,9 +10,10 @@ import sys
 
 import torch
 
+from rcp_perf.cpp.attention import short_attention
 from rcp_perf.selection.timing import is_slower
 from rcp_perf.selection.trials import verdicts
-from rcp_perf.selection.verdicts import MARK, SLOWER
+from rcp_perf.selection.verdicts import MARK, SLOWER, SLOWER_IF_LONG
 from rcp_perf.tables import table
 from rcp_torch.device import DTYPES, cpu_has
 
@@ -25,6 +26,12 @@ def main(backend: str, device: str, precision: str, *ops: str) -> None:
         if not fault and device == "cpu" and cpu_has(precision):
             torch.set_num_threads(1)
             fault = SLOWER if is_slower(op, table(backend)[op], DTYPES[precision]) else ""
+            if (
+                fault
+                and op == "attention"
+                and not is_slower(op, short_attention, DTYPES[precision])
+            ):
+                fault = SLOWER_IF_LONG
             torch.set_num_threads(threads)
         print(f"\n{MARK}{json.dumps({op: fault})}", flush=True)
 

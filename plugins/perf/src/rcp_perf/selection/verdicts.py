@@ -24,7 +24,8 @@ from rcp_perf.tables import toolchain
 
 MARK = "verdict: "
 SLOWER = "it is slower than the plain op"
-"""The one fault with which a kernel may still run."""
+SLOWER_IF_LONG = "it is slower than the plain op on long rows"
+"""With these two faults alone, a kernel may still run."""
 _PATIENCE_SECONDS = 600
 
 
