@@ -70,6 +70,20 @@ def test_relative_paths_start_at_the_file_that_holds_them():
     assert overridden.stages[0].train.init_from == str(Path("here").absolute())
 
 
+def test_a_profile_lies_on_the_one_that_it_extends_in_every_file():
+    small = "profiles.small.optimizer = {lr = 2, eps = 2}\n"
+    resolve(EXTENDS + small + "profiles.p = {extends = 'small', optimizer.lr = 3}", name="old.toml")
+    for mine, expected in [("", (3, 2)), ("profiles.small.optimizer.eps = 5", (3, 5))]:
+        (stage,) = resolve(f"extends = 'old.toml'\n{mine}", profile="p").stages
+        assert (stage["optimizer"].settings.lr, stage["optimizer"].settings.eps) == expected
+
+
+@pytest.mark.parametrize("parent", ["p", "absent", "circular"])
+def test_a_profile_extends_only_another_that_exists(parent):
+    profiles = f"profiles.circular.extends = 'p'\nprofiles.p.extends = '{parent}'"
+    assert "cannot extend" in refusal(EXTENDS + profiles, profile="p")
+
+
 def test_a_file_wins_over_the_profiles_and_stages_that_it_inherits():
     inherited = "profiles.p.optimizer = {lr = 2, eps = 2}\n[[stages]]\noptimizer.lr = 3\n[[stages]]"
     resolve(EXTENDS + inherited, name="old.toml")

@@ -59,7 +59,8 @@ class Source:
         _check_keys(self._overrides, "", "stages", "seed", "name", "description")
         self._profiles = self._tree.table("profiles")
         for name in self._profiles:
-            _check_keys(self._profiles.table(name), f"profiles.{name}.", "stages", "seed")
+            keys = "stages", "seed", "extends"
+            _check_keys(self._profiles.table(name), f"profiles.{name}.", *keys)
         self.head = _head(self._tree)
         self.profiles = list(dict.fromkeys([self.head.profile, *self._profiles]))
         if self.head.without_gpu not in (None, *self.profiles):
@@ -94,7 +95,7 @@ class Source:
             if any(leaf.origin.file == self.path for _, leaf in layer.leaves())
         ]
         extends = any(leaf.origin.file != self.path for _, leaf in self._tree.leaves())
-        if not extends or chosen in changed:
+        if not extends or {chosen, *self._lineage(chosen)} & set(changed):
             return []
         return [name for name in changed if name != self.head.profile]
 
@@ -104,13 +105,14 @@ class Source:
             raise InputError(
                 f"{self.path} has no profile '{profile}'", suggest(profile, self.profiles)
             )
-        # Each file's profile lies on its own base tables, and under all of the next file.
-        layers = [
-            layer for file in self._files for layer in (file, file.table("profiles").table(profile))
-        ]
+        # Each file's profiles lie on its own base tables, and under all of the next file.
+        lineage, layers = self._lineage(profile), list[Table]()
+        for file in self._files:
+            layers += [file, *(file.table("profiles").table(p).without("extends") for p in lineage)]
         head = _head(functools.reduce(merge, [*layers, self._overrides]))
         staged = max((n for n, layer in enumerate(layers) if "stages" in layer), default=0)
-        overlays, end_of_file = _stage_overlays(layers[staged]), staged // 2 * 2 + 2
+        overlays, per_file = _stage_overlays(layers[staged]), 1 + len(lineage)
+        end_of_file = (staged // per_file + 1) * per_file
         targeted = self._targeted_overrides(list(overlays))
         under, over = layers[:end_of_file], [*layers[end_of_file:], self._overrides]
         dropped: dict[str, str] = {}
@@ -131,6 +133,18 @@ class Source:
             notices=(*notices, *filter(None, dropped.values())),
             fingerprints=head.record.fingerprints if head.record else {},
         )
+
+    def _lineage(self, profile: str) -> list[str]:
+        """The profiles that it extends, and then itself."""
+        names = [profile]
+        while node := self._profiles.table(names[0]).get("extends"):
+            parent = values.convert(str, node, f"profiles.{names[0]}.extends")
+            if parent not in self.profiles or parent in names:
+                others = [name for name in self.profiles if name not in names]
+                cause = f"{node.origin.place}: profile '{names[0]}' cannot extend '{parent}'"
+                raise InputError(cause, suggest(parent, others))
+            names.insert(0, parent)
+        return names
 
     def _stage(self, name: str, layers: Sequence[Table], dropped: dict[str, str]) -> Stage:
         tables = functools.reduce(merge, (layer.without("addons") for layer in layers))
