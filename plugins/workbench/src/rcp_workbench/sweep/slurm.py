@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import subprocess
@@ -37,10 +38,18 @@ def submit(
         count = processes or array[0].launch["gpus"] or 1
         script = folder / f"array-{len(submitted) + 1}.sh"
         commands = [trial.command([f"-n{count}", *flags]) for trial in array]
-        rcp.write_whole(script, array[0].recipe.components["launch"].script(commands))
+        text = array[0].recipe.components["launch"].script(commands)
+        pattern = f"{str(folder).replace('%', '%%')}/%A_%a.log"
+        if "\\" in pattern:  # SLURM's versions differ on how to escape that.
+            log = f"{shlex.quote(str(folder))}/${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID.log"
+            pattern, text = (
+                os.devnull,
+                text.replace("\nset -e\n", f"\nexec >>{log} 2>&1\nset -e\n", 1),
+            )
+        rcp.write_whole(script, text)
         options = [
             f"--array=0-{len(array) - 1}{f'%{jobs}' if jobs else ''}",
-            f"--output={str(folder).replace('%', '%%')}/%A_%a.log",
+            f"--output={pattern}",
             *sbatch_options(array[0], processes),
         ]
         if awaited := elements.get(array[0].origin):
