@@ -156,8 +156,12 @@ def main() -> int:
         bleu = sacrebleu.corpus_bleu(lines, [references]).score
         print(f"{name:<28}BLEU {bleu:.2f}, {same:.1%} of lines the same as rcp's")
     peer = max(found[name].tokens_per_second for name in ("transformers", SMALL))
-    ratio = found["rcp"].tokens_per_second / peer
-    return 0 if harness.target("beam search", ratio, 2.5) else 1
+    ours, compiled = (found[name].tokens_per_second for name in ("rcp", "CTranslate2, fp32"))
+    met = [
+        harness.target("transformers", ours / peer, 2.5),
+        harness.target("CTranslate2", ours / compiled, 1),
+    ]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -173,7 +173,7 @@ def compare(
 def target(name: str, ratio: float, at_least: float = 0, at_most: float = float("inf")) -> bool:
     """Print whether a ratio meets its target. A benchmark exits with 1 if any does not."""
     met = at_least <= ratio <= at_most
-    wanted = f"at least {at_least:g}" if at_least else f"at most {at_most:g}"
+    wanted = f"at least {at_least:g}" if at_least > 0 else f"at most {at_most:g}"
     print(f"{'met' if met else 'MISSED':<7}{name}: {ratio:.2f} (target: {wanted})")
     return met
 

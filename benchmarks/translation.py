@@ -3,6 +3,9 @@
 Both get the same sizes, dropout, tokenizer, pairs, precision and threads, and on average the same
 number of pairs in an update. The Trainer's model is M2M100, which is the same pre-norm
 architecture. It gets length-grouped batches, fused AdamW, SDPA and PyTorch's own smoothed loss.
+
+The `fast` profile reaches the same BLEU. The time to that BLEU is each one's tokens over its speed,
+which grants the Trainer the score that rcp gets from the same model and number of epochs.
 """
 
 from __future__ import annotations
@@ -84,6 +87,12 @@ def trainer(run: Path, options: argparse.Namespace) -> float:
     )
 
 
+def tokens_to_train(run: Path) -> int:
+    epochs = tomllib.loads((run / "recipe.toml").read_text())["train"]["max_epochs"]
+    counts = json.loads((run / "result.json").read_text())["data"]["train"]["counts"]
+    return int(epochs * counts["target tokens"])
+
+
 def main() -> int:
     # The Trainer sorts 50 batches at a time, so only a multiple of 50 sees all lengths alike.
     parser = harness.options(__doc__, steps=50)
@@ -92,22 +101,32 @@ def main() -> int:
     parser.add_argument("--no-plain", action="store_true", help="leave out the plain ops")
     options = parser.parse_args()
 
-    def rcp(kernels: str, steps: int = options.steps, keep: Path | None = None) -> Any:
+    def rcp(kernels: str, profile: str = "laptop", keep: Path | None = None) -> Any:
         settings = {"data.train": options.data, "train.precision": options.precision}
         settings["kernels.use"] = kernels
-        return harness.rcp_training("wmt_big", settings, options.warmup, steps, keep=keep)
+        steps = 1 if keep else options.steps
+        return harness.rcp_training("wmt_big", settings, options.warmup, steps, profile, keep=keep)
 
     with tempfile.TemporaryDirectory() as scratch:
-        # This run also fills the caches of tokens and of compiled kernels.
-        rcp("auto", 1, run := Path(scratch, "run"))
+        # These runs also fill the caches of tokens and of compiled kernels.
+        for profile in ("laptop", "fast"):
+            rcp("auto", profile, Path(scratch, profile))
         contenders = {
-            "Hugging Face Trainer": partial(harness.isolated, trainer, run, options),
+            "Hugging Face Trainer": partial(
+                harness.isolated, trainer, Path(scratch, "laptop"), options
+            ),
             "rcp, plain ops": partial(rcp, "plain"),
             "rcp": partial(rcp, "auto"),
+            "rcp --profile fast": partial(rcp, "auto", "fast"),
         }
         if options.no_plain:
             del contenders["rcp, plain ops"]
-        peer, *plain, ours = harness.compare(contenders, options.rounds).values()
+        found, minutes = harness.compare(contenders, options.rounds), []
+        for name, measured in found.items():
+            tokens = tokens_to_train(Path(scratch, "fast" if "fast" in name else "laptop"))
+            minutes.append(tokens / measured.tokens_per_second / 60)
+            print(f"{name:<28}{minutes[-1]:>10.1f} minutes to the BLEU of laptop")
+    peer, *plain, ours, _ = found.values()
     met = [
         *(
             harness.target("plain ops", m.tokens_per_second / peer.tokens_per_second, 1.5)
@@ -115,6 +134,7 @@ def main() -> int:
         ),
         harness.target("speed", ours.tokens_per_second / peer.tokens_per_second, 2.2),
         harness.target("peak memory", ours.peak_bytes / peer.peak_bytes, at_most=0.6),
+        harness.target("time of fast", minutes[-1] / minutes[-2], at_most=0.4),
     ]
     return 0 if all(met) else 1
 

@@ -122,9 +122,9 @@ def test_the_bound_of_a_uniform_model_is_its_entropy(settings):
     model = build(settings)
     torch.nn.init.zeros_(model.embedding.weight)
     with torch.no_grad():
-        # A higher floor than the recipe's tames the variance of 1/t.
-        loss = Denoising(min_noise=0.05).loss(model, batch_of([(4, 32)] * 400, range(400)))
-    total, count = loss.metrics["nll"]
+        batch = batch_of([(4, 32)] * 1600, range(1600))
+        total, count = Denoising().loss(model, batch).metrics["nll"]
+        assert Denoising(min_noise=0.5).loss(model, batch).metrics["nll"] == (total, count)
     assert float(total / count) == pytest.approx(np.log(VOCABULARY - 1), rel=0.04)
 
 

@@ -216,3 +216,14 @@ def test_a_shard_that_was_cut_off_is_refused(split, tmp_path):
     file.write_bytes(file.read_bytes()[:-500])
     with pytest.raises(rcp.InputError, match="not a sound HDF5 file"):
         split(train=file)
+
+
+def test_a_mask_fraction_for_training_leaves_validation_as_it_is(split, tmp_path):
+    (file := tmp_path / "text.txt").write_text("The river runs by the old road. " * 200)
+
+    def targets(name, **settings):
+        rows = split(name, train=file, valid=file, sequence_tokens=40, short_fraction=0, **settings)
+        return len(rows.load([0], [1]).labels)
+
+    assert targets("train", train_mask_fraction=0.3) == 2 * targets("train") > 0
+    assert targets("valid", train_mask_fraction=0.3) == targets("valid")

@@ -46,7 +46,10 @@ class Bert:
     output_bias: bool = False
     """Add a bias to the logits of masked tokens."""
     init_std: float = 0.02
-    """The spread of the normally drawn initial weights."""
+    """The standard deviation of the initial weights."""
+    neighbour_init: bool = False
+    """Start each attention head looking at a neighbouring token, and each layer adding nothing.
+    That skips the first phase, in which a masked model stays at the unigram loss."""
 
     needs: ClassVar = {"data": "rows for an encoder"}
     provides: ClassVar = ("an encoder", "logits")
@@ -126,6 +129,8 @@ class MaskedText(TextSettings):
     """Rows in one update, on any number of processes."""
     mask_fraction: float = 0.15
     """The share of a row that is predicted. Shards come masked already."""
+    train_mask_fraction: float | None = None
+    """That share in training alone, so that scores stay comparable."""
     rows: Literal["documents", "packed", "lines"] = "documents"
     """The other two are those of `run_mlm.py`. Each line or record is framed by the tokenizer, and
     laid end to end or cut to one row. Each ordinary token then has that chance of being chosen."""
@@ -142,7 +147,7 @@ class MaskedText(TextSettings):
         rcp.require_range(self, "batch_size", "valid_examples", above=0)
         rcp.require_range(self, "vocab_size", at_least=16)
         rcp.require_range(self, "sequence_tokens", at_least=4)
-        rcp.require_range(self, "mask_fraction", above=0, at_most=1)
+        rcp.require_range(self, "mask_fraction", "train_mask_fraction", above=0, at_most=1)
         rcp.require_range(self, "short_fraction", at_least=0, at_most=1)
 
     def find(self, split: str, reading: Reading) -> Source:

@@ -65,7 +65,8 @@ class MaskedData(EncoderData["MaskedText"]):
     def _text(self, name: str) -> TextRows:
         settings, tokenizer, files = self.settings, self.tokenizer, self.sources(name).parts
         cls, sep, mask = map(self.special, ("cls", "sep", "mask"))
-        ids = settings.mask_fraction, cls, sep, mask, tokenizer.size
+        fraction = (name == "train" and settings.train_mask_fraction) or settings.mask_fraction
+        ids = fraction, cls, sep, mask, tokenizer.size
         key, longest = [*self._key(name), tokenizer.fingerprint], settings.sequence_tokens
         if is_framed := settings.rows != "documents":
             key += [settings.rows, longest]

@@ -7,7 +7,7 @@ that the next norm can add the two and normalise them in one op.
 from __future__ import annotations
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +80,8 @@ class Encoder(nn.Module):
         self.embedding_norm = nn.LayerNorm(width, EPS) if settings.embedding_norm else None
         self.layers = nn.ModuleList(Layer(settings, ops) for _ in range(settings.layers))
         self.final_norm = nn.LayerNorm(width, EPS).requires_grad_(settings.norm == "pre")
+        if settings.neighbour_init:
+            _look_at_neighbours(self)
 
     def forward(self, tokens: Tokens, places: Tensor) -> Tensor:
         """`[places, width]`: the output at these indices into the packed tokens."""
@@ -94,6 +96,29 @@ class Encoder(nn.Module):
             wanted = places if number == len(self.layers) else None
             branch, stream = layer(branch, stream, tokens.packing, wanted)
         return add_norm(self.ops, self.final_norm, branch, stream, rate)[0] if pre_norm else branch
+
+
+@torch.no_grad()
+def _look_at_neighbours(encoder: Any) -> None:
+    """Some channels hold only sinusoids of the position. A head's keys are those, and its queries
+    are those turned by its offset: -1, 1, -2, 2 and so on."""
+    settings = encoder.settings
+    waves = settings.hidden_size // max(settings.heads, 4) // 2
+    frequencies = torch.pi * (torch.arange(waves) + torch.rand(waves)) / waves
+    angles = torch.arange(settings.max_positions)[:, None] * frequencies
+    encoder.embedding.weight[:, : 2 * waves] = encoder.types.weight[:, : 2 * waves] = 0
+    sinusoids = torch.cat([angles.cos(), angles.sin()], 1)
+    encoder.positions.weight[:, : 2 * waves] = 3 * settings.init_std * sinusoids
+    for layer in encoder.layers:
+        layer.out.weight.zero_(), layer.down.weight.zero_()
+        queries, keys, _ = layer.query_key_value.weight.unflatten(0, (3, settings.heads, -1))
+        queries.mul_(0.1), keys.mul_(0.1)
+        for head, (query, key) in enumerate(zip(queries, keys, strict=True)):
+            turn = frequencies * (head // 2 + 1) * (-1) ** (head + 1)
+            cos, sin = turn.cos().diag(), turn.sin().diag()
+            rotation = torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)])
+            query[: 2 * waves, : 2 * waves] = rotation
+            key[: 2 * waves, : 2 * waves] = torch.eye(2 * waves)
 
 
 class MaskedLm(nn.Module):
