@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import islice, permutations
 
 import pytest
@@ -199,3 +200,28 @@ def test_a_long_line_is_cut_between_sentences_and_nothing_is_lost(data):
         pieces = cut_to_fit(text, tokenizer, 5)
         assert max(map(len, tokenizer.encode(pieces))) <= 5
         assert "".join(pieces).replace(" ", "") == text.replace(" ", "")
+
+
+def test_without_paraphrases_the_words_that_tell_the_style_are_masked(tmp_path):
+    for style, word in (("negative", "awful"), ("positive", "lovely")):
+        (tmp_path / f"train.{style}.txt").write_text(f"the food was {word}\n" * 20)
+    styles, context = ("negative", "positive"), rcp.Context(1, tmp_path / "assets", print)
+    settings = ParaphrasePairs(
+        str(tmp_path / "train.*.txt"), styles=styles, style_word_ratio=3, vocab_size=300
+    )
+    data = settings.build_data(context)
+    batch = data.split("train").load([0, 39], [0, 0])
+    assert batch.style.tolist() == [0, 1]
+    assert data.tokenizer.decode(batch.target.tolist())[1] == " the food was lovely"
+    assert data.tokenizer.decode(batch.source.tolist()) == [" the food was"] * 2
+    # A run that only generates has the same words, and reads no training file.
+    later = replace(settings, train=None).build_data(context)
+    assert later.masked(batch.target).equal(batch.source)
+
+
+@pytest.mark.parametrize(
+    ("label", "style"),
+    [("bad", "bad"), ("1", "good"), ("dev.Good", "good"), ("good_or_bad",) * 2, ("goodly",) * 2],
+)
+def test_a_label_names_a_style_by_itself_its_number_or_one_word(label, style):
+    assert ParaphrasePairs(styles=("bad", "good")).style_of(label) == style

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -45,6 +46,11 @@ class ParaGuide:
     """How the signal fades from level to level, in training and in sampling."""
     noise_levels: int = 200
     """The paper's T."""
+    noise_std: float = 1.0
+    """Of the noise, in training and in sampling. Less leaves a pretrained model less to learn."""
+    aligned_start: bool = False
+    """Start a plain pretrained RoBERTa with the same positions in both halves, and with pure noise
+    looking like its mask token. It then learns to copy within minutes."""
     guide_layers: int = 0
     """Above 0, the run also trains a separate classifier of `data.styles`, to steer with."""
     guide_hidden_size: int = 64
@@ -56,7 +62,7 @@ class ParaGuide:
     def __post_init__(self) -> None:
         require_sizes(self)
         sizes = ("hidden_size", "ffn_size", "heads", "layers", "max_positions", "noise_levels")
-        rcp.require_range(self, *sizes, "guide_hidden_size", above=0)
+        rcp.require_range(self, *sizes, "guide_hidden_size", "noise_std", above=0)
         rcp.require_range(self, "guide_layers", at_least=0)
         rcp.require_range(self, "dropout", "attention_dropout", at_least=0, below=1)
         for key, divisor in (("hidden_size", self.heads), ("guide_hidden_size", 32)):
@@ -105,10 +111,14 @@ class ParaphrasePairs(TextSettings):
     style: Column | None = None
     """The field or column that names the text's style or author, if there is one."""
     styles: tuple[str, ...] = ()
-    """The styles that the run's own guide tells apart."""
+    """The styles that the run's own guide tells apart. A label may be one, hold it as a word, as a
+    file's name may, or be its number from 0."""
     parallel: bool = False
     """Instead of those three fields, a record has one for each of `styles`, with the same text in
     that style. Each serves as the paraphrase of all, itself included, so it hides the style."""
+    style_word_ratio: float | None = None
+    """Do without paraphrases: in their place is the text, with each token masked that is this many
+    times as frequent in one of `styles` as in another. Inputs to rewrite are masked alike."""
     vocab_size: int = 50265
     """Rows of the word table, and the most BPE pieces to learn."""
     sequence_tokens: int = 50
@@ -130,8 +140,26 @@ class ParaphrasePairs(TextSettings):
         rcp.require_range(self, "vocab_size", above=len(SPECIALS))
         if len(set(self.styles)) != len(self.styles):
             raise rcp.SettingError("styles", "names a style twice", "Remove one.")
+        rcp.require_range(self, "style_word_ratio", above=1)
+        if self.style_word_ratio and (self.parallel or len(self.styles) < 2):
+            raise rcp.SettingError(
+                "style_word_ratio",
+                "is for single texts in two or more styles",
+                'List them in styles. For pairs, set it to "none" or use --profile scratch.',
+            )
         if self.parallel and len(self.styles) < 2:
             raise rcp.SettingError("parallel", "needs two styles", "List their fields in styles.")
+
+    def style_of(self, label: str, styles: Sequence[str] = ()) -> str:
+        """The style that a record's label or a file's name means; or else the label."""
+        styles = styles or self.styles
+        if label in styles:
+            return label
+        numbered = {str(number): style for number, style in enumerate(self.styles)}
+        if label in numbered and not any(map(str.isdecimal, self.styles)):
+            return numbered[label]
+        named = set(styles).intersection(re.split(r"[\W_]+", label.lower()))
+        return named.pop() if len(named) == 1 else label
 
     def find(self, split: str, reading: Reading) -> list[Part]:
         return find_parts(split, self, reading)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import rcp
-from rcp_guided_diffusion import BOS, EOS
+from rcp_guided_diffusion import BOS, EOS, style_words
 from rcp_guided_diffusion.data import PairData
 from rcp_guided_diffusion.model import Denoiser
 from rcp_guided_diffusion.noise import Draws
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from rcp_guided_diffusion.components import ParaGuide
 
 _SETTINGS_FILE = "diffusion.json"
-_RECORDED = ("model.noise_schedule", "model.noise_levels", "data.sequence_tokens")
+_RECORDED = "model.noise_schedule", "model.noise_levels", "model.noise_std", "data.sequence_tokens"
 
 
 def import_checkpoint(settings: ParaGuide, path: Path, context: rcp.Context) -> rcp.Imported:
@@ -55,7 +56,13 @@ def import_checkpoint(settings: ParaGuide, path: Path, context: rcp.Context) -> 
     fixed |= {"data.vocab_size": config.vocab_size, **_recorded(folder, context)}
     model = pretrained_model(replace(settings, **sizes_of(config)), name, Ops(), context.log)  # type: ignore[arg-type]
     keep_tokenizer(name, context)
+    _copy_style_words(folder, context.assets)
     return rcp.Imported(model.state_dict(), fixed)
+
+
+def _copy_style_words(source: Path, folder: Path) -> None:
+    if (source / style_words.FILE).exists():
+        shutil.copy(source / style_words.FILE, folder)
 
 
 def _recorded(folder: Path, context: rcp.Context) -> dict[str, Any]:
@@ -67,7 +74,7 @@ def _recorded(folder: Path, context: rcp.Context) -> dict[str, Any]:
         )
         return {}
     try:
-        content = json.loads(file.read_bytes())
+        content = {"noise_std": 1.0, **json.loads(file.read_bytes())}  # Format 1 has none.
         return {key: content[key.partition(".")[2]] for key in _RECORDED}
     except (ValueError, KeyError, TypeError) as error:
         raise rcp.InputError(f"{file} is damaged: {error!r}", "Export the run again.") from None
@@ -86,9 +93,10 @@ def export(model: Denoiser, data: PairData, format: str | None, folder: Path) ->
     save_file(encoder, folder / "model.safetensors", {"format": "pt"})
     time = {name: state[f"timestep_layer.{name}"] for name in ("weight", "bias")}
     save_file(time, folder / TIME_FILES[0])
-    values = (settings.noise_schedule, settings.noise_levels, tokens)
+    values = (settings.noise_schedule, settings.noise_levels, settings.noise_std, tokens)
     recorded = {key.partition(".")[2]: value for key, value in zip(_RECORDED, values, strict=True)}
     (folder / _SETTINGS_FILE).write_text(json.dumps(recorded, indent=2) + "\n")
+    _copy_style_words(data.context.assets, folder)
     if model.guide is not None:
         save_model(model.guide, folder / "guide")
     for place in filter(Path.exists, (folder, folder / "guide")):

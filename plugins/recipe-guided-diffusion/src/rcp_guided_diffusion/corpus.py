@@ -42,32 +42,38 @@ class Texts:
 
     @property
     def fingerprint(self) -> str:
-        return digest([self.records.fingerprint, self._fields, self.settings.parallel])
+        named = [self.records.name] if self.settings.style_word_ratio else []
+        return digest([self.records.fingerprint, self._fields, self.settings.parallel, *named])
 
     @property
     def origin(self) -> object:
         return self.records.origin
 
     def groups(self, bad: BadRecords) -> Iterator[Group]:
+        if self.settings.style_word_ratio:
+            texts = ((text.strip(), style) for text, style in self.originals(bad))
+            yield from ([Pair(text, text, style)] for text, style in texts)
+            return
         for values in self.records.read(self._columns, bad):
-            texts = [value.strip() for value in values]
+            cells = [value.strip() for value in values]
             if self.settings.parallel:
-                versions = list(zip(texts, self.settings.styles, strict=True))
-                yield [Pair(source, *version) for source in texts for version in versions]
+                versions = list(zip(cells, self.settings.styles, strict=True))
+                yield [Pair(source, *version) for source in cells for version in versions]
             else:
-                yield [Pair(*texts)]
+                yield [Pair(*cells)]
 
-    def originals(self) -> Iterator[tuple[str, str]]:
+    def originals(self, bad: BadRecords | None = None) -> Iterator[tuple[str, str]]:
         """Each text, without need of a paraphrase, and its style or else its file's name."""
         records, settings, columns = self.records, self.settings, self._columns[1:]
         is_table = "\t" in records.first_line() and isinstance(columns[0], int)
         if records.layout([str(settings.target)]) == "plain" and not is_table:
-            yield from ((line, records.name) for (line,) in records.read([str(settings.target)]))
+            lines = records.read([str(settings.target)], bad)
+            yield from ((line, records.name) for (line,) in lines)
         elif settings.parallel:
             for texts in records.read(settings.styles):
                 yield from zip(texts, settings.styles, strict=True)
         else:
-            for text, *style in records.read(columns):
+            for text, *style in records.read(columns, bad):
                 yield text, style[0].strip() if style else records.name
 
     @property

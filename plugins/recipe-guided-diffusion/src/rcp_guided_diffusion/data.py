@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 import rcp
-from rcp_guided_diffusion import BOS, EOS, PAD, SPECIALS
+from rcp_guided_diffusion import BOS, EOS, PAD, SPECIALS, style_words
 from rcp_guided_diffusion.corpus import Group, Pair, Part, Texts, Tokenised
 from rcp_guided_diffusion.splits import Pairs, Rows, padded
 from rcp_text.cache import digest
@@ -57,10 +63,8 @@ class PairData(TextData["ParaphrasePairs"]):
                     " each of data.styles. --profile demo needs none.",
                 )
             return None
-        sizes, seen = (
-            [len(part.ids) for part in rows],
-            {style for part in rows for style in part.names},
-        )
+        sizes = [len(part.ids) for part in rows]
+        seen = {settings.style_of(label) for part in rows for label in part.names}
         if training and settings.alternate and any(sizes) and not all(sizes):
             raise rcp.InputError(
                 "a file of data.train has no usable pair", "Check data.sequence_tokens."
@@ -71,7 +75,28 @@ class PairData(TextData["ParaphrasePairs"]):
                 f" {', '.join(sorted(seen))[:200] or 'no styles'}",
                 "Correct data.styles, or name the field that holds the style in data.style.",
             )
-        return Pairs(rows, settings, self.tokenizer, self.context.seed if training else None)
+        seed = self.context.seed if training else None
+        pairs, file = Pairs(rows, settings, self.tokenizer, seed, self.masked), self._words_file
+        if training and any(sizes) and settings.style_word_ratio and not file.exists():
+            texts = np.concatenate([part.ids[:, settings.sequence_tokens :] for part in rows])
+            words = style_words.style_words(texts, pairs.styles, settings.style_word_ratio)
+            rcp.write_whole(file, json.dumps(words))
+        return pairs
+
+    def masked(self, ids: Tensor) -> Tensor:
+        """With the run's style words, if it has any, as the mask token."""
+        if not self._style_words:
+            return ids
+        is_telling = torch.isin(ids, ids.new_tensor(self._style_words))
+        return ids.masked_fill(is_telling, self.tokenizer.special("mask") or PAD)
+
+    @cached_property
+    def _style_words(self) -> list[int]:
+        return json.loads(self._words_file.read_bytes()) if self._words_file.exists() else []
+
+    @property
+    def _words_file(self) -> Path:
+        return self.context.assets / style_words.FILE
 
     def examples(self, split: str) -> Iterator[Pair]:
         """Every pair as written, however long. Without a style, it has its file's name.

@@ -42,7 +42,7 @@ class EmbeddingDiffusion:
 
         draws, settings = Draws(batch.seeds), model.settings
         t = draws.integers(settings.noise_levels)
-        noise = draws.normal(batch.target.shape[1], settings.hidden_size)
+        noise = settings.noise_std * draws.normal(batch.target.shape[1], settings.hidden_size)
         denoising = self.denoising(model, batch.source, batch.target, t, noise)
         if model.guide is None:
             return denoising

@@ -171,6 +171,15 @@ def initialise(model: Denoiser, tokens: int) -> None:
         maps.key.weight.copy_(maps.query.weight)
 
 
+@torch.no_grad()
+def align(model: Denoiser, tokens: int, mask: int) -> None:
+    """See `ParaGuide.aligned_start`. The time layer's bias tells the halves apart."""
+    places = model.roberta.embeddings.position_embeddings.weight[FIRST_POSITION:]
+    places[tokens : 2 * tokens] = places[:tokens]
+    model.timestep_layer.weight[:, 0] = model.words[mask]
+    model.timestep_layer.bias.normal_(std=float(model.words.std()) / 3)
+
+
 def _config(**fields: Any) -> Any:
     fixed: dict[str, Any] = {"type_vocab_size": 1, "layer_norm_eps": NORM_EPS}
     return RobertaConfig(**fixed, **fields)

@@ -97,7 +97,7 @@ class Rewriter:
     def _sample(self, pieces: Sequence[_Piece], watch: Watch) -> list[str]:
         texts: list[str] = []
         for batch in chunks(pieces, self.settings.batch_size):
-            context = self._padded([piece.ids for piece in batch])
+            context = self._data.masked(self._padded([piece.ids for piece in batch]))
             draws = Draws(torch.tensor([piece.seed for piece in batch], device=self._device))
             styles = [piece.style for piece in batch]
             steering = None if None in styles else (self._guide, self._goals(styles))

@@ -33,7 +33,7 @@ def denoise(
     rows, tokens = context.shape
     steps, width = settings.steps or model.settings.noise_levels, model.settings.hidden_size
     levels = (torch.arange(steps + 1, device=context.device) / steps)[:, None].expand(-1, rows)
-    noisy = draws.normal(tokens, width)
+    noisy = model.settings.noise_std * draws.normal(tokens, width)
     for t in range(steps, 0, -1):
         logits = model.logits(context, noisy, levels[t])
         if steering and (strength := strength_at(t, steps, settings.strength)):
@@ -43,7 +43,7 @@ def denoise(
             )
         ids = nucleus_sample(logits, settings.top_p, draws.uniform(tokens))
         yield ids, logits
-        noise = draws.normal(tokens, width)
+        noise = model.settings.noise_std * draws.normal(tokens, width)
         noisy = noised(model.words[ids], noise, model.settings.noise_schedule, levels[t - 1])
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from statistics import fmean
@@ -34,6 +33,7 @@ def score(
     if not chosen:
         return rcp.Scores({})
     styles = data.settings.styles if settings.styles == "auto" else settings.styles
+    chosen = [pair._replace(style=data.settings.style_of(pair.style, styles)) for pair in chosen]
     chosen = _with_styles(chosen, styles, settings, device)
     examples, requests = _transfers(chosen, styles, settings.from_original)
     outputs = generate(requests)
@@ -85,11 +85,8 @@ def _with_styles(
 ) -> list[Pair]:
     """A rewrite into a text's own style would count as a success, so each must have its style.
 
-    If its record has none of `styles`, its file's name or else the judge tells.
+    If neither its record nor its file's name has one of `styles`, the judge tells.
     """
-    for number, pair in enumerate(chosen):
-        named = set(styles) & {pair.style, *re.split(r"[\W_]+", pair.style.lower())}
-        chosen[number] = pair._replace(style=named.pop()) if len(named) == 1 else pair
     unknown = [number for number, pair in enumerate(chosen) if pair.style not in styles]
     for style in styles if unknown and settings.classifier and not settings.examples else ():
         texts, targets = [chosen[number].target for number in unknown], [style] * len(unknown)

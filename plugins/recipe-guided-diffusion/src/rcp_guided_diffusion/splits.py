@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -63,11 +63,14 @@ class Pairs:
         settings: ParaphrasePairs,
         tokenizer: Tokenizer,
         seed: int | None,
+        masked: Callable[[Tensor], Tensor],
     ) -> None:
+        self._masked = masked
         self._parts, self._settings, self._tokenizer, self._seed = parts, settings, tokenizer, seed
         self._starts = np.cumsum([0, *(len(part.ids) for part in parts)])
         known = {style: number for number, style in enumerate(settings.styles)}
-        tables = [np.array([known.get(name, -1) for name in p.names], np.int64) for p in parts]
+        labels = ([known.get(settings.style_of(name), -1) for name in p.names] for p in parts)
+        tables = [np.array(numbers, np.int64) for numbers in labels]
         self.styles = np.concatenate([t[p.styles] for t, p in zip(tables, parts, strict=True)])
 
         counts = dict(sum((Counter(part.skipped) for part in parts), Counter[str]()))
@@ -103,11 +106,13 @@ class Pairs:
         ]
         source, target = torch.from_numpy(np.array(rows, dtype=np.int64)).chunk(2, dim=1)
         style = torch.from_numpy(self.styles[list(examples)])
+        source = self._masked(source)
         return Batch(source.contiguous(), target.contiguous(), style, torch.tensor(seeds))
 
     def spell(self, example: int, seed: int) -> list[tuple[str, bool]]:
         batch = self.load([example], [seed])
-        source, target = self._tokenizer.decode([*batch.source.tolist(), *batch.target.tolist()])
+        sides = ([n for n in ids[0].tolist() if n > EOS] for ids in (batch.source, batch.target))
+        source, target = map(self._tokenizer.spell, sides)
         return [(f"{source.strip()} ", False), (target.strip(), True)]
 
     def inputs(self) -> Iterator[bytes]:

@@ -17,6 +17,7 @@ from rcp_guided_diffusion.model import (
     FIRST_POSITION,
     NORM_EPS,
     Denoiser,
+    align,
     blank_guide,
     blank_roberta,
     initialise,
@@ -63,6 +64,8 @@ def build_model(
     if fresh and settings.pretrained:
         _require_fit(settings, data)
         model = pretrained_model(settings, settings.pretrained, ops, context.log)
+        if settings.aligned_start and not time_file(settings.pretrained):
+            align(model, tokens, data.tokenizer.special("mask") or PAD)
     else:
         model = Denoiser(settings, blank_roberta(settings, vocab_size), ops)
         if fresh:
