@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from guided_models import TINY, pegasus, roberta
+from guided_models import ROWS, TINY, pegasus, roberta
 from safetensors.torch import load_file
 
 from harness import checkpoints, losses, result, tensors
@@ -205,3 +206,23 @@ def test_the_glue_recipe_makes_a_guide_from_an_export(cli, guided_run, tmp_path)
         "generate", guided_run, input=LINES, set={**STEERED, "generate.classifier": "guide"}
     )
     assert steered.out != cli("generate", guided_run, input=LINES).out
+
+
+def test_the_laptop_profile_trains_without_pairs_and_survives_an_export(cli, guided_tokenizer):
+    roberta("ForMaskedLM", Path("base"), guided_tokenizer)
+    for style, word in (("negative", "hey"), ("positive", "Dear")):
+        Path(f"train.{style}.txt").write_text(f"{word} Kim, send the report\n" * 20)
+    sizes = {"hidden_size": 32, "ffn_size": 48, "heads": 2, "layers": 2, "max_positions": 80}
+    settings = {f"model.{key}": size for key, size in sizes.items()}
+    settings |= {"model.pretrained": "./base", "data.vocab_size": ROWS, "train.max_steps": 2}
+    settings |= {"data.train": "train.*.txt", "schedule.warmup_steps": 1}
+    cli("run", "paraguide", "--profile=laptop", "--out=run", set=settings)
+    cli("export", "run", "--out=export")
+    cli("import", "paraguide", "export", "--out=again")
+    words = Path("run/assets/style_words.json").read_text()
+    assert json.loads(words)
+    assert Path("again/assets/style_words.json").read_text() == words
+    sampler = {"generate.steps": 3, "generate.top_p": 0}
+    line = "Dear Kim, send the report\n"
+    first, second = (cli("generate", run, input=line, set=sampler).out for run in ("run", "again"))
+    assert first == second

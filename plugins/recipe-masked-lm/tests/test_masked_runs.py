@@ -48,6 +48,17 @@ def test_initial_weights_follow_the_original_but_differ_between_layers():
     assert not first.up.weight.equal(second.up.weight)
 
 
+def test_with_neighbour_init_each_head_starts_on_its_own_offset():
+    torch.manual_seed(0)
+    settings = Bert(128, 64, 4, 1, max_positions=32, init_std=0.1, neighbour_init=True)
+    encoder = MaskedLm(settings, 50, Ops()).encoder
+    x = encoder.embedding(torch.randint(50, (32,))) + encoder.positions.weight
+    (layer,) = encoder.layers
+    query, key, _ = layer.query_key_value(layer.attention_norm(x)).view(32, 3, 4, -1).unbind(1)
+    seen = torch.einsum("qhw,khw->hqk", query, key).argmax(-1) - torch.arange(32)
+    assert seen[:, 2:-2].mode().values.tolist() == [-1, 1, -2, 2]
+
+
 def test_resuming_inside_and_between_epochs_is_exact(run):
     run("whole", **DROPOUT)
     for step in (3, 5):

@@ -42,8 +42,10 @@ class ParaGuide:
     """On the embeddings and on each sublayer's output."""
     attention_dropout: float = 0.1
     """On the attention weights."""
-    noise_schedule: Literal["sqrt", "cosine"] = "sqrt"
-    """How the signal fades from level to level, in training and in sampling."""
+    noise_schedule: Literal["sqrt", "cosine", "faint"] = "sqrt"
+    """How the signal fades from level to level, in training and in sampling.
+    `"faint"` is the cosine at 0.3 of its amplitude. Wide embeddings are otherwise legible at most
+    levels, which teach nothing, and leave the sampler too sure to be steered."""
     noise_levels: int = 200
     """The paper's T."""
     noise_std: float = 1.0

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import RobertaConfig, RobertaForMaskedLM, RobertaForSequenceClassification
 
 from rcp_guided_diffusion import PAD
+from rcp_guided_diffusion.noise import signal_share
 from rcp_torch.device import to_device
 from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
@@ -176,8 +177,10 @@ def align(model: Denoiser, tokens: int, mask: int) -> None:
     """See `ParaGuide.aligned_start`. The time layer's bias tells the halves apart."""
     places = model.roberta.embeddings.position_embeddings.weight[FIRST_POSITION:]
     places[tokens : 2 * tokens] = places[:tokens]
-    model.timestep_layer.weight[:, 0] = model.words[mask]
+    signal = float(signal_share(model.settings.noise_schedule, torch.zeros(())).sqrt())
+    model.timestep_layer.weight[:, 0] = signal * model.words[mask]
     model.timestep_layer.bias.normal_(std=float(model.words.std()) / 3)
+    model.timestep_layer.bias += (1 - signal) * model.words[mask]
 
 
 def _config(**fields: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _COSINE_OFFSET = 1e-4
+_FAINT_SHARE = 0.09
 _BITS = 24
 # SplitMix64's constants, as signed integers.
 _INCREMENT = 0x9E3779B97F4A7C15 - (1 << 64)
@@ -20,7 +21,8 @@ def signal_share(schedule: str, level: Tensor) -> Tensor:
     if schedule == "sqrt":
         return (1 - level).sqrt()
     turn = math.pi / 2 / (1 + _COSINE_OFFSET)
-    return (torch.cos((level + _COSINE_OFFSET) * turn) / math.cos(_COSINE_OFFSET * turn)).square()
+    share = (torch.cos((level + _COSINE_OFFSET) * turn) / math.cos(_COSINE_OFFSET * turn)).square()
+    return _FAINT_SHARE * share if schedule == "faint" else share
 
 
 def noised(vectors: Tensor, noise: Tensor, schedule: str, level: Tensor) -> Tensor:
