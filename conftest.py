@@ -20,7 +20,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 from hypothesis import settings
 
-from harness import Cli, SmallDisk
+from harness import ROOT, Cli, SmallDisk
+from installs import Environment, build, link_third_parties, run
 from tools import need
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -71,3 +72,38 @@ def small_disk(tmp_path):
     need(mounted, "root on Linux, to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk.path], check=True)
+
+
+@pytest.fixture(scope="session")
+def clone(tmp_path_factory):
+    """A git repository of the working tree, uncommitted changes included."""
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        pytest.skip("needs git and a clone")
+    folder = tmp_path_factory.mktemp("clone")
+    for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).out.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
+    # Without the caller's settings, which may sign commits or point at another repository.
+    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
+        run(*git, *command, cwd=folder, env=env)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def wheel(clone, tmp_path_factory):
+    return build(clone, tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="session")
+def third_parties(tmp_path_factory):
+    return link_third_parties(tmp_path_factory.mktemp("links") / "site-packages")
+
+
+@pytest.fixture
+def empty(tmp_path, third_parties):
+    environment = Environment.create(tmp_path, third_parties)
+    assert "No module named 'rcp'" in environment("python", "-c", "import rcp", status=1).err
+    return environment

@@ -87,7 +87,7 @@ def main() -> int:
     peer, plain, ours, patched = (measurement.tokens_per_second for measurement in found)
     met = [
         harness.target("plain ops", plain / peer, 1.15),
-        harness.target("with kernels", ours / peer, 1.3),
+        harness.target("with kernels", ours / peer, 1.7),
         harness.target("patches against tokens", patched / ours, 3.3),
     ]
     return 0 if all(met) else 1

@@ -23,8 +23,9 @@ from rcp_text.pairs import Corpus
 ROOT = Path(__file__).resolve().parents[1]
 STOP = 5
 PLAIN = {"kernels.use": "plain", "engine.device": "cpu", "train.precision": "fp32"}
-SMALL = {"model.hidden_size": 8, "model.ffn_size": 8, "model.heads": 2, "data.vocab_size": 280}
+SMALL = {"model.hidden_size": 8, "model.ffn_size": 8, "model.heads": 2}
 PAIRS = {"data.train": "data/pairs.jsonl", "data.valid": "data/few.jsonl", "data.test": "none"}
+CHATS = {**PAIRS, "data.prompt": "en", "data.completion": "de"}
 TEXT = {**PAIRS, "data.text": "en"}
 # By name: the tiny recipe in a plugin's tests, and what makes it tinier still.
 RUNS = {
@@ -38,6 +39,11 @@ RUNS = {
         {**PAIRS, "data.source": "en", "data.target": "de", "model.head_size": 4},
     ),
     "guided-diffusion": ("guided-diffusion/tests/tiny", {"data.vocab_size": 400}),
+    "sft-lora": ("finetune/tests/tiny_sft", {**CHATS, "addons.lora.rank": 2}),
+    "seq2seq-muon": (
+        "finetune/tests/tiny_seq2seq",
+        {**PAIRS, "data.source": "en", "data.target": "de", "optimizer": "{use='muon', lr=1e-3}"},
+    ),
 }
 
 
@@ -75,7 +81,8 @@ def freeze(home: Path, scratch: Path) -> None:
 
     commands = {"outside": ["outside", "--set=train.max_steps=8", "--set=train.log_every=1"]}
     for name, (tiny, settings) in RUNS.items():
-        flags = (f"--set={key}={value}" for key, value in {**PLAIN, **SMALL, **settings}.items())
+        sizes = {"data.vocab_size": 280, **({} if tiny.startswith("finetune") else SMALL)}
+        flags = (f"--set={key}={value}" for key, value in {**PLAIN, **sizes, **settings}.items())
         commands[name] = [f"{ROOT}/plugins/recipe-{tiny}.toml", "--profile=demo", *flags]
     for name, command in commands.items():
         rcp("run", *command, f"--out=folders/{name}", "-n1", f"--stop-after={STOP}")

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, result
-from installs import Environment, build, link_third_parties, run
+from installs import build, run
 from rcp import visible_gpus
 from rcp._recipe.source import Source
 from rcp_devkit.scaffold import KINDS
@@ -53,41 +53,6 @@ def runs_wmt_big(environment):
     outcome = result(environment.work / "runs/wmt_big-demo")
     assert (outcome["status"], outcome["steps"]) == ("finished", 2)
     assert "bleu" in outcome["metrics"]["test"]
-
-
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    """A git repository of the working tree, uncommitted changes included."""
-    if not shutil.which("git") or not (ROOT / ".git").exists():
-        pytest.skip("needs git and a clone")
-    folder = tmp_path_factory.mktemp("clone")
-    for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT).out.split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
-    # Without the caller's settings, which may sign commits or point at another repository.
-    env = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
-    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid")
-    for command in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
-        run(*git, *command, cwd=folder, env=env)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(clone, tmp_path_factory):
-    return build(clone, tmp_path_factory.mktemp("wheel"))
-
-
-@pytest.fixture(scope="module")
-def third_parties(tmp_path_factory):
-    return link_third_parties(tmp_path_factory.mktemp("links") / "site-packages")
-
-
-@pytest.fixture
-def empty(tmp_path, third_parties):
-    environment = Environment.create(tmp_path, third_parties)
-    assert "No module named 'rcp'" in environment("python", "-c", "import rcp", status=1).err
-    return environment
 
 
 def test_the_bundle_and_the_catalogue_are_up_to_date():

@@ -26,7 +26,7 @@ class InputError(ExpectedError):
 
 
 class RunError(ExpectedError):
-    """A sound run could not go on, as on a full disk or after diverging. The exit status is 1."""
+    """A valid run could not go on, as on a full disk or after diverging. The exit status is 1."""
 
 
 class OutageError(RunError):

@@ -251,7 +251,7 @@ def test_a_demo_location_names_its_corpus_and_split():
         ("a.csv", "en,de\na,#N/A\n", "a.csv:2: a value is #N/A"),
         ("a.tsv", "German\tEnglish\nEin Hund.\tA dog.\n", "['German', 'English']"),
         ("a.csv", "PK\3\4 and so on", "a workbook"),
-        ("a.parquet", "a\tb\n", "not a sound Parquet file"),
+        ("a.parquet", "a\tb\n", "not a valid Parquet file"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_the_cause(tmp_path, name, text, cause):

@@ -1,4 +1,4 @@
-"""`rcp plugins check` on a sound scaffold, and on copies of it with one fault each."""
+"""`rcp plugins check` on a valid scaffold, and on copies of it with one fault each."""
 
 import json
 import re
@@ -61,7 +61,7 @@ FAULTS = {
     ),
     "unseeded sampler": (
         "generate", ", generator=torch.Generator().manual_seed(seed)", "",
-        "texts follow their seeds", "alone with the same seed",
+        "generation is seeded per prompt", "alone with the same seed",
     ),
     "unseeded score": ("evaluate", ': exact}', f": {RANDOM}}}", "scores repeat", "exact goes from"),
     "traceback for a setting": (

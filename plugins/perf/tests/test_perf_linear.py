@@ -1,4 +1,4 @@
-"""The C++ matrix product, and the linear layer on it, against float64."""
+"""The C++ matmul, and the linear layer on it, against float64."""
 
 import copy
 import itertools

@@ -214,7 +214,7 @@ def test_a_shard_that_was_cut_off_is_refused(split, tmp_path):
     file = write_shard(tmp_path / "train.hdf5", range(10, 90))
     assert split(train=file).summary.examples == 80
     file.write_bytes(file.read_bytes()[:-500])
-    with pytest.raises(rcp.InputError, match="not a sound HDF5 file"):
+    with pytest.raises(rcp.InputError, match="not a valid HDF5 file"):
         split(train=file)
 
 

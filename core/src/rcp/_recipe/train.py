@@ -93,7 +93,7 @@ class Train:
     ema_decay: float = 0.0
     """Keeps a moving average of the weights, and evaluates that; 0 means none."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The type of the arithmetic; weights stay fp32. `"auto"` is the fastest sound one here."""
+    """The type of the arithmetic; weights stay fp32. `"auto"` is the fastest safe one here."""
     micro_batch_tokens: Literal["auto"] | int = operational("auto")
     """Caps memory: padded tokens in one forward pass. It never changes an update."""
     log_every: Interval = operational(Interval(100))

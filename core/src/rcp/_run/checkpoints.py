@@ -143,10 +143,10 @@ class Checkpoints:
     def way_back(self, suspect: int) -> str:
         """Advice for a run whose last update to change the weights, `suspect`, may be the ruin."""
         steps = self.steps()
-        if not (sound := [n for n in steps if n < suspect] or [n for n in steps if n == suspect]):
+        if not (valid := [n for n in steps if n < suspect] or [n for n in steps if n == suspect]):
             return "No trained checkpoint was saved."
-        later = " To go on from it, delete the later ones." if sound[-1] != steps[-1] else ""
-        return f"The last good checkpoint is {self.path(sound[-1])}.{later}"
+        later = " To go on from it, delete the later ones." if valid[-1] != steps[-1] else ""
+        return f"The last good checkpoint is {self.path(valid[-1])}.{later}"
 
     def choose(self, which: str, state: State, keep: int) -> list[Checkpoint]:
         """The checkpoints whose mean is `"best"`, `"last"`, `"average"` or a step's number."""
@@ -181,7 +181,7 @@ def _frozen(checkpoint: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def _reading(file: Path) -> Iterator[None]:
-    """A fault of the file system is not damage: that would set a sound checkpoint aside."""
+    """A fault of the file system is not damage: that would set a valid checkpoint aside."""
     try:
         yield
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:

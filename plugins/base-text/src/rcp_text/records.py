@@ -275,7 +275,7 @@ def _parquet_rows(path: Path, done: int) -> Iterator[Any]:
             yield from batch.slice(min(done, len(batch))).to_pylist()
             done = max(done - len(batch), 0)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = f"{path} is not a sound Parquet file: {error}"
+        cause = f"{path} is not a valid Parquet file: {error}"
         raise rcp.InputError(cause, "Fetch it again.") from None
 
 

@@ -68,7 +68,7 @@ def require_kernels_for(capability: tuple[int, int], built_for: list[str]) -> No
 
 
 def tune_cpu() -> None:
-    # Tiny probabilities become denormal numbers, which make a matrix product many times slower.
+    # Tiny probabilities become denormal numbers, which make a matmul many times slower.
     torch.set_flush_denormal(True)
     if torch.get_num_threads() > 1:
         crowding.watch()
@@ -108,7 +108,7 @@ def device_name(device: torch.device) -> str:
 
 
 def matmul_flops(device: torch.device, precision: str) -> float:
-    """The measured operations per second of a large matrix product."""
+    """The measured operations per second of a large matmul."""
     size = 8192 if device.type == "cuda" else 256 if precision == "fp16" else 1024
     matrix = torch.full((size, size), 1 / size, device=device, dtype=DTYPES[precision])
     times = []

@@ -96,7 +96,7 @@ class _Decay(WarmupSettings):
     final_factor: float = 0.0
     """The share of the peak that is left at the end."""
     min_lr: float = 0.0
-    """Instead: the rate at the end, whatever the peak."""
+    """Instead: the learning rate at the end, whatever the peak."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,7 +142,7 @@ class Exp(WarmupSettings):
     """Warm up along a parabola, then fall exponentially, with no end."""
 
     decay_rate: float = 0.99
-    """The share of the rate that is left after each period."""
+    """The share of the learning rate that is left after each period."""
     decay_step: rcp.Steps = 1000
     """Updates in a period."""
     decay_seconds: rcp.Seconds | None = None

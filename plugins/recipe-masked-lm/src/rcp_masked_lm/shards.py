@@ -53,7 +53,7 @@ class Shard:
                         raise rcp.InputError(f"{path}: {name} holds {item.dtype}", _REMEDY)
                 return cls(*(file[name][()] for name in _DATASETS))
         except (OSError, KeyError, RuntimeError, ValueError, TypeError) as error:
-            raise rcp.InputError(f"{path} is not a sound HDF5 file: {error}", _REMEDY) from None
+            raise rcp.InputError(f"{path} is not a valid HDF5 file: {error}", _REMEDY) from None
 
     def check(self, path: Path, expected: Expected) -> None:
         vocab_size, sequence_tokens, cls_id = astuple(expected)

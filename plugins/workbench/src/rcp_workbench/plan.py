@@ -87,7 +87,9 @@ def _table(report: dict[str, Any]) -> str:
         if stage["cache_bytes"]:
             rows.append(("cache", f"about {terminal.size(stage['cache_bytes'])} of prepared data"))
         count = f"{stage['steps']:,}" if stage["steps"] else "as many as the data or clock allows"
-        each = f"{stage['step_tokens']:,} tokens and about {stage['step_seconds']:.3g} s each"
+        seconds = stage["step_seconds"]
+        step_time = f"{seconds:.2g} s" if seconds < 10 else duration(seconds)
+        each = f"{stage['step_tokens']:,} tokens and about {step_time} each"
         rows.append(("updates", f"{count}, of {each}"))
     known = report["seconds"] is not None
     unknown = "unknown until the data is downloaded; train.max_steps would fix it"

@@ -53,8 +53,8 @@ class Rates:
     """Scale the learning rate by layer or by name. The log has each group's, as `lr.NAME`."""
 
     layer_decay: float = 1.0
-    """The last layer keeps the rate, each one below it has this share of the next one's, and the
-    embeddings count as the lowest."""
+    """The last layer keeps the learning rate, each one below it has this share of the next
+    one's, and the embeddings count as the lowest."""
     scale: Mapping[str, float] = field(default_factory=dict)
     """Factors by pattern, such as `{ embedding = 0.1, "decoder.*.ffn" = 2 }`. They multiply."""
 

@@ -58,7 +58,7 @@ def clipped_step(
 
 
 def group_options(optimizer: Any) -> list[dict[str, Any]]:
-    """Each group's entries, but for its parameters and the rate, which the schedule sets."""
+    """Each group's entries, but for its parameters and the scheduled learning rate."""
     return [
         {key: value for key, value in group.items() if key not in ("params", "lr")}
         for group in optimizer.param_groups

@@ -275,7 +275,7 @@ _COMPONENTS = {
     "evaluate.use": "bleu",
 }
 _DIFFERENCES = (
-    "The order of batches, the first weights and the dropout masks are drawn by rcp.",
+    "The order of batches, initial weights and dropout masks are rcp's own.",
     "Losses are in nats. Divide by ln 2 for the bits that fairseq logs.",
     "BLEU is sacreBLEU's, with the pieces joined and Moses' tokens undone.",
 )

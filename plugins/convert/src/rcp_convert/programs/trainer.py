@@ -115,7 +115,7 @@ ALIASES = {
     "torch_dtype": "dtype",
     "activation_checkpointing": "gradient_checkpointing",
 }
-DIFFERENCES = ("The order of examples, new weights and dropout masks are drawn by rcp.",)
+DIFFERENCES = ("The order of examples, initial weights and dropout masks are rcp's own.",)
 
 
 def finish(c: Conversion, key: str, tokens: int = 1) -> None:

@@ -166,7 +166,7 @@ def _contracts(
     if "evaluate" in written.components:
         yield trying("scores repeat", partial(probes.scores_repeat, prompts))
     if "generate" in written.components:
-        yield trying("texts follow their seeds", partial(probes.texts_follow_seeds, prompts))
+        yield trying("generation is seeded per prompt", partial(probes.texts_follow_seeds, prompts))
     if "cached decoding" in getattr(written.components["model"], "provides", ()):
         yield trying("decoding equals the full pass", probes.decodes_as_it_trains)
     if "addons" in written.tables:

@@ -1,4 +1,4 @@
-"""The matrix product of `csrc/product.h`."""
+"""The matmul of `csrc/product.h`."""
 
 from __future__ import annotations
 

@@ -56,9 +56,9 @@ class CosineDecay(Curve):
     t_mul: float = 1.0
     """Each cycle is this many times as long as the one before."""
     min_lr: float = 0.0
-    """The rate at the end of a cycle."""
+    """The learning rate at the end of a cycle."""
     power: float = 1.0
-    """The rate itself, not its share of the peak, is raised to this power."""
+    """The learning rate itself, not its share of the peak, is raised to this power."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,7 +85,7 @@ class ExponentialDecay(Curve):
     """A smooth exponential fall."""
 
     decay_rate: float
-    """The share of the rate that is left after each period."""
+    """The share of the learning rate that is left after each period."""
     decay_step: rcp.Steps
     """Updates in a period."""
 
@@ -143,7 +143,7 @@ class ContinuousEigencurve(SpanningCurve):
     kappa: float
     """The Hessian's condition number."""
     min_lr: float
-    """The rate at the last update of the span."""
+    """The learning rate at the last update of the span."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -189,10 +189,10 @@ class PolyRemainTimeDecay(SpanningCurve):
 
 @dataclass(frozen=True, kw_only=True)
 class StepDecay(SpanningCurve):
-    """Equal intervals, each at a fixed share of the rate before."""
+    """Equal intervals, each at a fixed share of the learning rate before."""
 
     decay_rate: float
-    """The rate is divided by this after each interval."""
+    """The learning rate is divided by this after each interval."""
     num_interval: int
     """Intervals in the span."""
 

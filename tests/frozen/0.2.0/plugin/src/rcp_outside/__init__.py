@@ -1,0 +1,1 @@
+"""rcp-outside: a plugin for rcp."""
