@@ -41,8 +41,8 @@ class Auto:
         from rcp_torch.ops import Ops
 
         ops = Ops()
-        given = {"device": device, "precision": precision, "recorded": recorded, "context": context}
-        given["is_deterministic"] = is_deterministic
+        given: dict[str, object] = {"device": device, "precision": precision, "recorded": recorded}
+        given |= {"is_deterministic": is_deterministic, "context": context}
         # A bundle and one of its members may both list a component.
         points = {p.name: p for p in importlib.metadata.entry_points(group="rcp.kernels")}
         for name, point in sorted(points.items()):

@@ -180,7 +180,7 @@ def align(model: Denoiser, tokens: int, mask: int) -> None:
     signal = float(signal_share(model.settings.noise_schedule, torch.zeros(())).sqrt())
     model.timestep_layer.weight[:, 0] = signal * model.words[mask]
     model.timestep_layer.bias.normal_(std=float(model.words.std()) / 3)
-    model.timestep_layer.bias += (1 - signal) * model.words[mask]
+    model.timestep_layer.bias.add_(model.words[mask], alpha=1 - signal)
 
 
 def _config(**fields: Any) -> Any:

@@ -63,7 +63,8 @@ def gathered_attention(query: Tensor, key: Tensor, value: Tensor, listed: Tensor
     places, q = listed.clamp(min=0).flatten(), query.unflatten(0, (len(listed), -1))
     k, v = (x.index_select(0, places).unflatten(0, listed.shape) for x in (key, value))
     visible = (listed >= 0)[:, None, None, :]
-    mixed = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), visible)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, visible)
     return mixed.transpose(1, 2).flatten(0, 1)
 
 

@@ -53,8 +53,9 @@ def cases(device: torch.device, narrow: torch.dtype, rows: int, width: int) -> I
     angle = torch.randn(rows, 32, device=device)
     yield Case("rotary", f"{rows} x {heads} x 64", (new(rows, heads, 64), angle.cos(), angle.sin()))
 
+    sentences = np.random.default_rng(0).integers(10, 21, rows // 15).tolist()
     for label, lengths, causal, rate in [
-        ("10 to 20 tokens, dropout", np.random.default_rng(0).integers(10, 21, rows // 15), 0, 0.1),
+        ("10 to 20 tokens, dropout", sentences, 0, 0.1),
         ("128 tokens, dropout", [128] * (rows // 128), 0, 0.1),
         ("128 tokens", [128] * (rows // 128), 0, 0.0),
         ("512 tokens", [512] * (rows // 512), 0, 0.0),
