@@ -19,7 +19,7 @@ import torch
 import rcp
 from rcp_torch import crowding
 
-__all__ = ["DTYPES", "choose_device", "matmul_flops", "to_device"]
+__all__ = ["DTYPES", "choose_device", "cpu_has", "matmul_flops", "to_device"]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3

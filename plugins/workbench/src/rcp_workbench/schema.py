@@ -35,7 +35,8 @@ def recipe_schema() -> dict[str, Any]:
     tables["addons"] = _addons(definitions["addon"])
     stage = _table({"name": {"type": "string"}, **tables})
     stages = {"type": "array", "items": stage, "description": "Each overlays the base tables."}
-    profile = _table({"seed": head["seed"], "stages": stages, **tables})
+    parent = {"type": "string", "description": "The profile that this one changes."}
+    profile = _table({"extends": parent, "seed": head["seed"], "stages": stages, **tables})
     bundled = [entry.name for entry in tooling.entries() if entry.kind == "recipe"]
     top: dict[str, Any] = {
         "extends": {
