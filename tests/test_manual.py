@@ -22,7 +22,7 @@ README = (ROOT / "README.md").read_text("utf-8")
 # These need a clone or a corpus, and have tests of their own.
 ELSEWHERE = {"tutorial", "study"}
 IN_CI = {"addons", "convert", "data", "recipes", "slurm", "sweeps"}
-DEMO = "rcp run wmt_big --profile demo\n"
+AFTER_THE_DEMO = {"export", "python"}
 
 
 def script(page, *languages):
@@ -64,11 +64,12 @@ def demo(tmp_path_factory):
         if name not in ELSEWHERE and script(page, "sh", "console")
     ],
 )
-def test_a_page_works_as_written(name, wheel, empty, request):
-    empty.install(wheel)
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+def test_a_page_works_as_written(name, source, clone, wheel, empty, request):
+    empty.install(wheel if source == "wheel" else f"git+{clone.as_uri()}")
     write_the_readers_files(PAGES[name], empty.work)
     commands = script(PAGES[name], "sh", "console")
-    if re.search(r"runs/wmt_big-demo(?!-)", PAGES[name]) and DEMO not in commands:
+    if name in AFTER_THE_DEMO:
         shutil.copytree(request.getfixturevalue("demo"), empty.work / "runs/wmt_big-demo")
     outcome = empty.shell(f"exec 2>&1\n{commands}")
     assert "Traceback" not in outcome.out
