@@ -125,6 +125,7 @@ def main() -> int:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--rounds", type=int, default=3, help="the median of so many counts")
     parser.add_argument("--lines", type=int, help="translate only the first so many")
+    parser.add_argument("--one-peer", action="store_true", help="only CTranslate2, in fp32")
     options = parser.parse_args()
     precision = options.precision
     loaders = {
@@ -135,9 +136,11 @@ def main() -> int:
         "rcp, plain ops": partial(with_rcp, precision=precision, kernels=False),
         "rcp": partial(with_rcp, precision=precision, kernels=True),
     }
+    if options.one_peer:
+        loaders = {name: loaders[name] for name in ("CTranslate2, fp32", "rcp")}
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        for layout in ("safetensors", "transformers", "ctranslate2"):
+        for layout in ("ctranslate2",) if options.one_peer else ("ctranslate2", "transformers"):
             arguments = [options.run, f"--format={layout}", f"--out={scratch / layout}"]
             subprocess.run([sys.executable, "-m", "rcp", "export", *arguments], check=True)
         contenders = {}
@@ -155,12 +158,11 @@ def main() -> int:
         same = sum(map(str.__eq__, lines, texts["rcp"])) / len(lines)
         bleu = sacrebleu.corpus_bleu(lines, [references]).score
         print(f"{name:<28}BLEU {bleu:.2f}, {same:.1%} of lines the same as rcp's")
-    peer = max(found[name].tokens_per_second for name in ("transformers", SMALL))
     ours, compiled = (found[name].tokens_per_second for name in ("rcp", "CTranslate2, fp32"))
-    met = [
-        harness.target("transformers", ours / peer, 2.5),
-        harness.target("CTranslate2", ours / compiled, 1),
-    ]
+    met = [harness.target("CTranslate2", ours / compiled, 1)]
+    if not options.one_peer:
+        peer = max(found[name].tokens_per_second for name in ("transformers", SMALL))
+        met.append(harness.target("transformers", ours / peer, 2.5))
     return 0 if all(met) else 1
 
 
