@@ -22,12 +22,11 @@ start_from = {{ case = "first", optimizer.lr = 0.05 }}
 def test_an_element_of_the_array_is_a_job_of_the_launcher(cli, monkeypatch):
     calls = []
 
-    def call(*command):
+    def call(*command, cwd):
         calls.append(command)
-        return subprocess.CompletedProcess(command, 0, "7\n", "")
+        return "7\n"
 
-    monkeypatch.setattr("shutil.which", lambda name: name)
-    monkeypatch.setattr("rcp_workbench.sweep.slurm._call", call)
+    monkeypatch.setattr("rcp_slurm.queue.call", call)
     launch = {
         "partition": "gpu",
         "gpus": 4,
@@ -47,7 +46,7 @@ def test_an_element_of_the_array_is_a_job_of_the_launcher(cli, monkeypatch):
         *("--cpus-per-task=8", "--time=1:30:00", "--signal=B:USR1@300", "--no-requeue"),
         *("-Cib", "--comment=a b", "--hold", "--array=0-1"),
     }
-    script = Path(calls[0][-1]).read_text()
+    script = Path("out/slurm", calls[0][-1]).read_text()
     assert "-n4 --accept-changes" in script
     assert "unset ${!SLURM_PTY_@} ${!SLURM_STEP_@}" in script
     assert json.loads(Path("out/sweep.json").read_text()) == {"rcp_format": 1, "jobs": ["7"]}
@@ -62,14 +61,14 @@ def test_the_papers_size_is_not_submitted_without_gpus(cli, monkeypatch):
 @pytest.mark.slow
 def test_an_array_requeues_waits_for_origins_and_holds_only_unfinished_trials(cli, monkeypatch):
     Path("chain.toml").write_text(CHAIN)
-    out = Path("my sweep")
+    out = Path("my\\ 5% sweep")
     record.write(out)
     toy(out / "first/lr=0.002,seed=1", {**GATED, "optimizer.lr": 0.002})
     Path("gate-shut").touch()
     command = ["sweep", "chain.toml", "--out", out, "--launcher=slurm"]
     with slurm_cluster() as environment:
         monkeypatch.setenv("SLURM_CONF", environment["SLURM_CONF"])
-        assert "sbatch refused" in cli(*command, set={"launch.partition": "absent"}, status=2).err
+        assert "sbatch failed" in cli(*command, set={"launch.partition": "absent"}, status=2).err
         sweep = cli.start(*command, set={"launch.wait": True, "launch.setup": ["touch was-set-up"]})
         try:
             wait_until(lambda: Path("gate-reached").exists() and record.read(out)["jobs"], sweep)
@@ -85,6 +84,7 @@ def test_an_array_requeues_waits_for_origins_and_holds_only_unfinished_trials(cl
         assert "valid.loss" in stdout
         assert "Submitted" not in cli(*command).err
     assert Path("was-set-up").exists()
+    assert "Resuming" in (out / f"slurm/{first}_0.log").read_text()
     assert "Resuming" in (out / "first/lr=0.05,seed=1/run.log").read_text()
     toy("unbroken", {**GATED, "optimizer.lr": 0.05})
     assert_same_run(out / "first/lr=0.05,seed=1", "unbroken")

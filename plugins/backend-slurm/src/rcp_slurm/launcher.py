@@ -136,7 +136,13 @@ class Slurm:
             *(_read(directive)[1] for directive in self.directives),
         ]
 
-    def script(self, commands: Sequence[Sequence[str]], options: Sequence[str] = ()) -> str:
+    def submit_array(
+        self, file: Path, commands: Sequence[Sequence[str]], options: Sequence[str]
+    ) -> str:
+        """For `rcp sweep`. The script is kept as `file`. Returns the array's number."""
+        return queue.sbatch(file.parent, file.name, self._script(commands), options, "%A_%a.log")
+
+    def _script(self, commands: Sequence[Sequence[str]], options: Sequence[str] = ()) -> str:
         """A job that runs one `rcp run`; for `rcp sweep`, an array with an element for each."""
         runs = [f"exec {shlex.join(command)}" for command in commands]
         if runs[1:]:
@@ -159,14 +165,14 @@ class Slurm:
         options = self.sbatch_options(job.folder.name, job.processes)
         directives = [f"--output={queue.OUTPUT}", *options]
         if job.dry_run:
-            print(self.script([job.command()], directives), end="")
+            print(self._script([job.command()], directives), end="")
             return 0
         if (earlier := queue.Submission.find(job.folder)) and (state := earlier.state()).is_active:
             raise rcp.InputError(
                 f"{job.folder} is already job {earlier.id}, which is {state.name.lower()}",
                 f"Wait for it, or: rcp slurm cancel {shlex.quote(str(job.folder))}",
             )
-        script = self.script([job.command()], directives)
+        script = self._script([job.command()], directives)
         if self.prepare:
             options += [f"--dependency=afterok:{self._prepare(job)}", "--kill-on-invalid-dep=yes"]
         submission = queue.Submission.submit(job.folder, script, options)
@@ -181,7 +187,7 @@ class Slurm:
         """Returns the number of its job."""
         run = job.command()
         verb = run.index("run", 1)
-        script = self.script([[*run[:verb], "data", run[verb + 1], "--examples=0"]])
+        script = self._script([[*run[:verb], "data", run[verb + 1], "--examples=0"]])
         named = {"partition": self.partition, "account": self.account, "mem": self.memory}
         options = [f"--{option}={value}" for option, value in named.items() if value]
         options += [

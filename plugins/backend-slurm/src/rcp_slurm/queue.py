@@ -46,13 +46,16 @@ def call(*command: str, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def sbatch(folder: Path, name: str, script: str, options: Sequence[str]) -> str:
-    """Keep the script in the run folder, submit it, and return the job's number."""
+def sbatch(
+    folder: Path, name: str, script: str, options: Sequence[str], output: str = OUTPUT
+) -> str:
+    """Keep the script in `folder`, beside its output, submit it, and return the job's number."""
     # A directive could not hold a line break, so the whole path goes among the arguments.
-    path = os.path.realpath(folder / OUTPUT)
-    pattern = path.replace("%", "%%")
+    path = os.path.realpath(folder)
+    pattern = f"{path.replace('%', '%%')}/{output}"
     if "\\" in path:  # SLURM's versions differ on how to escape that.
-        redirection = f"\nexec >>{shlex.quote(path)} 2>&1\nset -e\n"
+        file = output.replace("%A_%a", "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}")
+        redirection = f"\nexec >>{shlex.quote(path)}/{file} 2>&1\nset -e\n"
         pattern, script = os.devnull, script.replace("\nset -e\n", redirection, 1)
     rcp.write_whole(folder / name, os.fsencode(script))
     try:

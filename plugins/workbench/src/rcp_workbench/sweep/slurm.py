@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 import shutil
 import subprocess
 import time
@@ -29,8 +27,6 @@ def submit(
     trials: Sequence[Trial], jobs: int | None, processes: int | None, flags: Sequence[str]
 ) -> None:
     """Trials that start from another's weights get an array of their own, which waits for it."""
-    if not shutil.which("sbatch"):
-        raise rcp.InputError("sbatch is not on PATH", "Run this on the cluster's login node.")
     folder = trials[0].out.absolute() / "slurm"
     elements: dict[Trial | None, str] = {}
     submitted: list[str] = []
@@ -38,29 +34,14 @@ def submit(
         count = processes or array[0].launch["gpus"] or 1
         script = folder / f"array-{len(submitted) + 1}.sh"
         commands = [trial.command([f"-n{count}", *flags]) for trial in array]
-        text = array[0].recipe.components["launch"].script(commands)
-        pattern = f"{str(folder).replace('%', '%%')}/%A_%a.log"
-        if "\\" in pattern:  # SLURM's versions differ on how to escape that.
-            log = f"{shlex.quote(str(folder))}/${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID.log"
-            pattern, text = (
-                os.devnull,
-                text.replace("\nset -e\n", f"\nexec >>{log} 2>&1\nset -e\n", 1),
-            )
-        rcp.write_whole(script, text)
         options = [
             f"--array=0-{len(array) - 1}{f'%{jobs}' if jobs else ''}",
-            f"--output={pattern}",
             *sbatch_options(array[0], processes),
         ]
         if awaited := elements.get(array[0].origin):
             options += [f"--dependency=afterok:{awaited}", "--kill-on-invalid-dep=yes"]
-        done = _call("sbatch", "--parsable", *options, str(script))
-        if done.returncode or not done.stdout.strip():
-            raise rcp.InputError(
-                f"sbatch refused {shlex.join(options)}: {done.stderr.strip()}",
-                "Correct the [launch] settings, such as with --set launch.partition=NAME.",
-            )
-        submitted.append(job := done.stdout.split()[-1].partition(";")[0])
+        job = array[0].recipe.components["launch"].submit_array(script, commands, options)
+        submitted.append(job)
         record.write(trials[0].out, submitted)
         elements |= {trial: f"{job}_{index}" for index, trial in enumerate(array)}
         terminal.say(f"Submitted {len(array)} trial(s) as job array {job}; output in {folder}.")
@@ -79,7 +60,8 @@ def active_jobs(out: Path) -> list[str]:
     if not jobs or not shutil.which("squeue"):
         return []
     # All of the user's jobs are asked for, since squeue fails on a number that it has forgotten.
-    done = _call("squeue", "--me", "--noheader", "--format=%F")
+    command = ["squeue", "--me", "--noheader", "--format=%F"]
+    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     if done.returncode:
         raise rcp.RunError(
             f"cannot tell whether this sweep is still queued: {done.stderr.strip()}",
@@ -99,7 +81,3 @@ def _arrays(trials: Sequence[Trial]) -> list[list[Trial]]:
         for group in alike.values()
         for start in range(0, len(group), _LARGEST_ARRAY)
     ]
-
-
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
