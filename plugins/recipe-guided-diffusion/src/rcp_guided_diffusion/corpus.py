@@ -51,8 +51,8 @@ class Texts:
 
     def groups(self, bad: BadRecords) -> Iterator[Group]:
         if self.settings.style_word_ratio:
-            texts = ((text.strip(), style) for text, style in self.originals(bad))
-            yield from ([Pair(text, text, style)] for text, style in texts)
+            for text, style in self.originals(bad):
+                yield [Pair(text.strip(), text.strip(), style)]
             return
         for values in self.records.read(self._columns, bad):
             cells = [value.strip() for value in values]

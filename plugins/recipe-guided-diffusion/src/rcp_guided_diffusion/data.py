@@ -85,14 +85,18 @@ class PairData(TextData["ParaphrasePairs"]):
 
     def masked(self, ids: Tensor) -> Tensor:
         """With the run's style words, if it has any, as the mask token."""
-        if not self._style_words:
+        if not len(self._style_words):
             return ids
-        is_telling = torch.isin(ids, ids.new_tensor(self._style_words))
-        return ids.masked_fill(is_telling, self.tokenizer.special("mask") or PAD)
+        return ids.masked_fill(torch.isin(ids, self._style_words.to(ids)), self.mask_id)
+
+    @property
+    def mask_id(self) -> int:
+        return self.tokenizer.special("mask") or PAD
 
     @cached_property
-    def _style_words(self) -> list[int]:
-        return json.loads(self._words_file.read_bytes()) if self._words_file.exists() else []
+    def _style_words(self) -> Tensor:
+        file = self._words_file
+        return torch.tensor(json.loads(file.read_bytes()) if file.exists() else [], device="cpu")
 
     @property
     def _words_file(self) -> Path:

@@ -65,7 +65,7 @@ def build_model(
         _require_fit(settings, data)
         model = pretrained_model(settings, settings.pretrained, ops, context.log)
         if settings.aligned_start and not time_file(settings.pretrained):
-            align(model, tokens, data.tokenizer.special("mask") or PAD)
+            align(model, tokens, data.mask_id)
     else:
         model = Denoiser(settings, blank_roberta(settings, vocab_size), ops)
         if fresh:
