@@ -8,6 +8,7 @@ from torch import nn
 
 import rcp
 from rcp_torch._muon import orthogonalised
+from rcp_torch.engine.adapting import Regrouping
 from rcp_torch.optimizers import Muon
 
 
@@ -39,10 +40,11 @@ def test_the_quintic_acts_on_each_singular_value(shape, iterations):
     torch.testing.assert_close(orthogonalised(x, iterations).double(), wanted, atol=1e-2, rtol=0)
 
 
-def test_gradients_of_low_rank_stay_bounded():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_of_low_rank_stay_bounded(dtype):
     torch.manual_seed(0)
     x = torch.stack([torch.zeros(64, 512), torch.randn(64, 1) @ torch.randn(1, 512)])
-    norms = torch.linalg.matrix_norm(orthogonalised(x, 6), 2)
+    norms = torch.linalg.matrix_norm(orthogonalised(x.to(dtype), 6).float(), 2)
     assert norms[0] == 0
     assert 0.6 < norms[1] < 1.25
 
@@ -72,6 +74,18 @@ def test_it_goes_on_exactly_from_its_state():
     (second := build(broken)).load_state_dict(copy.deepcopy(first.state_dict()))
     train(broken, [second], range(2, 4))
     torch.testing.assert_close(broken.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float32)],
+)
+def test_it_iterates_in_bf16_only_if_the_run_does(monkeypatch, precision, dtype):
+    seen, model = set(), network()
+    monkeypatch.setattr("rcp_torch._muon.orthogonalised", lambda x, _: seen.add(x.dtype) or x)
+    build = Regrouping(Muon(0.01).build_optimizer, None, precision)
+    train(model, [build(dict(model.named_parameters()))], range(1))
+    assert seen == {dtype}
 
 
 def test_patterns_choose_the_matrices():

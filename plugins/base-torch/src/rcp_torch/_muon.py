@@ -18,6 +18,9 @@ _UPDATE_RMS = 0.2
 class Muon(torch.optim.Optimizer):
     """A group with `orthogonal` holds matrices. Further dimensions count as columns."""
 
+    precision = "fp32"
+    """The run's, which the engine sets. fp16 lacks the range, so only bf16 is followed."""
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
@@ -36,7 +39,7 @@ class Muon(torch.optim.Optimizer):
             by_shape[weight.shape].append(weight)
         for shape, alike in by_shape.items():
             stacked = torch.stack([weight.grad for weight in alike]).flatten(2)
-            stacked = stacked.bfloat16() if stacked.is_cuda else stacked
+            stacked = stacked.bfloat16() if self.precision == "bf16" else stacked
             updates = orthogonalised(stacked, group["iterations"]).to(alike[0].dtype)
             rate = group["lr"] * _UPDATE_RMS * max(stacked.shape[1:]) ** 0.5
             torch._foreach_add_(alike, updates.reshape(-1, *shape).unbind(), alpha=-rate)

@@ -101,7 +101,7 @@ class AdamW(AdamSettings):
 
 @dataclass(frozen=True)
 class Muon(AdamSettings):
-    """Muon for the hidden matrices and AdamW for the rest. It takes a rate that suits AdamW."""
+    """Muon for the hidden matrices and AdamW for the rest, at a learning rate that suits AdamW."""
 
     momentum: float = 0.95
     """The decay of Muon's average gradient."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import rcp
+from rcp_torch._muon import Muon
 from rcp_torch.tensor_files import assign, distinct_state
 
 BuildOptimizer = Callable[[Mapping[str, Tensor]], Optimizer]
@@ -49,8 +50,10 @@ def _listed(names: Collection[str]) -> str:
 class Regrouping:
     """Builds the recipe's optimizer, then groups its parameters by their edited options."""
 
-    def __init__(self, build: BuildOptimizer, edit: Callable[..., object] | None) -> None:
-        self._build, self._edit = build, edit
+    def __init__(
+        self, build: BuildOptimizer, edit: Callable[..., object] | None, precision: str
+    ) -> None:
+        self._build, self._edit, self._precision = build, edit, precision
         self.peak_lr = 0.0
         """The recipe's own, which an edit does not change."""
 
@@ -58,6 +61,8 @@ class Regrouping:
         if not parameters:
             raise rcp.InputError("no parameter is left to train", "Freeze less.")
         optimizer = self._build(parameters)
+        if isinstance(optimizer, Muon):
+            optimizer.precision = self._precision
         self.peak_lr = float(optimizer.param_groups[0]["lr"])
         if not self._edit:
             return optimizer

@@ -134,7 +134,7 @@ class TorchEngine:
         ema_decay: float,
         adapt_groups: Callable[..., object] | None = None,
     ) -> float:
-        regrouping = adapting.Regrouping(build_optimizer, adapt_groups)
+        regrouping = adapting.Regrouping(build_optimizer, adapt_groups, self.precision)
         self._start = partial(self._lay_out, regrouping, max_grad_norm, ema_decay)
         self._start()
         return regrouping.peak_lr
