@@ -162,12 +162,12 @@ def test_a_plugin_that_fails_to_load_does_not_stop_auto(context, log, monkeypatc
 @pytest.mark.slow
 @pytest.mark.usefixtures("new_machine")
 def test_kernels_that_crash_or_are_wrong_are_replaced(context, log, monkeypatch):
-    # Only attention uses `memset`, and only the loss takes a logarithm.
+    # Only attention uses `memset`, and only the log-softmaxes take a logarithm.
     faulty = "-D'__builtin_logf(x)=(x)' -include cstring -include stdlib.h -include {}"
     header = context.assets / "crash.h"
     header.write_text("#define memset(...) _Exit(9)\n")
     monkeypatch.setenv("CXX", f"g++ {faulty.format(header)}")
-    failing = {"attention", "span_attention", "linear_cross_entropy"}
+    failing = {"attention", "span_attention", "linear_cross_entropy", "top_log_softmax"}
     assert set(Auto().build_ops("cpu", "fp32", None, True, context).replaced) == set(CPP) - failing
     assert "for attention fails: its check ended with status 9" in "".join(log)
     assert "linear_cross_entropy fails: it differs from the plain op" in "".join(log)
@@ -215,7 +215,7 @@ def test_the_trials_pass_the_triton_kernels(triton, op):
     Trial(triton, "cuda" if torch.cuda.is_available() else "cpu", "fp16").run(op)
 
 
-@pytest.mark.parametrize("op", [op for op in Ops().choices if op != "gathered_attention"])
+@pytest.mark.parametrize("op", [op for op in Ops().choices if op not in tables.DECODING])
 def test_the_trials_catch_a_wrong_gradient(cpp, op):
     def faulty(x, *others, **settings):
         return getattr(cpp, op)(x + (x - x.detach()) / 8, *others, **settings)
@@ -235,4 +235,4 @@ def test_the_trials_catch_attention_that_ignores_its_dropout(cpp):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_every_gpu_kernel_passes_its_trial(context, precision):
     ops = Triton().build_ops("cuda", precision, context)
-    assert set(ops.replaced) == set(Ops().choices) - {"gathered_attention"}
+    assert set(ops.replaced) == set(Ops().choices) - set(tables.DECODING)

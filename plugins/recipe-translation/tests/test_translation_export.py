@@ -13,7 +13,6 @@ from rcp_text.tokenizer import Tokenizer
 from rcp_text.vocabulary import learn
 from rcp_torch.ops import Ops
 from rcp_torch.packing import Packing
-from rcp_torch.search import _largest
 from rcp_translation import EOS, exporting
 from rcp_translation.batch import Batch
 from rcp_translation.components import BeamSearch, Transformer
@@ -129,12 +128,3 @@ def test_cached_decoding_equals_decoding_afresh():
             (hypotheses[parent][0], [*hypotheses[parent][1], 20 + number])
             for number, parent in enumerate(parents)
         ]
-
-
-@pytest.mark.parametrize("size", [9, 1024, 8000, 8031])
-def test_the_search_by_groups_finds_the_largest_values(size):
-    values = torch.randperm(6 * size).view(2, 3, size).float()
-    # The best may share a group, or lie past the last whole one.
-    values[0, 0, :: size // 32 + (size < 32)] += 6 * size
-    values[0, 1, -5:] += 6 * size
-    torch.testing.assert_close(_largest(values, 8), tuple(values.topk(8)))

@@ -9,6 +9,7 @@ import rcp
 from rcp_text.batching import Batches
 from rcp_text.sequences import Ints, Sequences
 from rcp_torch.decoders import Search
+from rcp_torch.ops import Ops
 from rcp_torch.search import Decoder, Symbols, search
 
 __all__ = ["searched"]
@@ -21,6 +22,7 @@ def searched(
     settings: Search,
     decode: Callable[[list[list[int]]], list[str]],
     log: Callable[[str], None],
+    ops: Ops | None = None,
 ) -> Callable[[Sequence[str], Sequences, Sequence[int], int], list[str]]:
     """A function of the prompts, their ids, their seeds and `nbest`. A blank line stays blank.
 
@@ -39,7 +41,7 @@ def searched(
             sources = ids.take(rows)
             decoders = [start(model, *sources) for model in ensemble]
             limits, own = [*map(settings.longest, sources[1].tolist())], [seeds[r] for r in rows]
-            found = search(decoders, symbols, limits, settings, device, own, nbest)
+            found = search(decoders, symbols, limits, settings, device, own, nbest, ops)
             for row, limit, best in zip(rows, limits, found, strict=True):
                 if best := best[:nbest]:
                     words = decode([one.tokens for one in best])

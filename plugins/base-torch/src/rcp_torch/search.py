@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from rcp_torch.decoders import Drawing, Search
+from rcp_torch.ops import Ops
 
 __all__ = ["Decoder", "Hypothesis", "Symbols", "search"]
-
-_GROUP = 32
 
 
 class Decoder(Protocol):
@@ -45,6 +44,21 @@ class Hypothesis:
     score: float
 
 
+@dataclass(frozen=True)
+class _AtLimit:
+    """The sentences that must end at this step."""
+
+    sentences: list[int]
+    symbols: Symbols
+
+    def force(self, gains: Tensor, place: int, logits: Tensor) -> None:
+        """Leave them one of `gains`, `[sentences, hypotheses, choices]`: the end's, at `place`."""
+        gains[self.sentences] = -torch.inf
+        own = logits.unflatten(0, gains.shape[:2])[self.sentences]
+        ending = own.log_softmax(2, dtype=torch.float32)[..., self.symbols.end]
+        gains[self.sentences, :, place] = 0.0 if self.symbols.ends_for_free else ending
+
+
 @torch.no_grad()
 def search(
     ensemble: Sequence[Decoder],
@@ -54,13 +68,15 @@ def search(
     device: torch.device,
     seeds: Sequence[int] = (),
     nbest: int = 1,
+    ops: Ops | None = None,
 ) -> list[list[Hypothesis]]:
     """Each sentence's finished hypotheses, best first. A sentence leaves the batch when done."""
     draws, opening = bool(settings.temperature), 1 + len(symbols.forced)
     width = nbest if draws else max(settings.beam_size, nbest)
     dice = [generators(seed, width) for seed in seeds] if draws else []
     finished: list[list[Hypothesis]] = [[] for _ in limits]
-    active, banned = list(range(len(limits))), list(symbols.banned)
+    active, ops = list(range(len(limits))), ops or Ops()
+    banned_at_first = torch.tensor([symbols.end, *symbols.banned], device=device)
     tokens = torch.tensor([[symbols.start, *symbols.forced]] * len(active), device=device)
     scores = torch.zeros(len(active), 1, device=device)  # [sentences, hypotheses of each]
     for column in tokens.T[:-1]:
@@ -68,20 +84,16 @@ def search(
             decoder.advance(column)
 
     for step in range(max(limits) + 1):
-        log_p = mean_log_p([decoder.advance(tokens[:, -1]) for decoder in ensemble])
-        log_p = log_p.unflatten(0, scores.shape)
-        log_p[..., banned] = -torch.inf
-        if full := [row for row, sentence in enumerate(active) if step == limits[sentence]]:
-            log_p[full, :, : symbols.end] = log_p[full, :, symbols.end + 1 :] = -torch.inf
-            if symbols.ends_for_free:
-                log_p[full, :, symbols.end] = 0.0
-        elif draws and step < settings.min_tokens:
-            log_p[..., symbols.end] = -torch.inf
+        each = [decoder.advance(tokens[:, -1]) for decoder in ensemble]
+        logits = mean_log_p(each) if each[1:] else each[0]
+        full = [row for row, sentence in enumerate(active) if step == limits[sentence]]
+        banned = banned_at_first if draws and step < settings.min_tokens else banned_at_first[1:]
+        state = logits, scores, banned, _AtLimit(full, symbols)
         if draws:
             own = [one for sentence in active for one in dice[sentence]]
-            best, parents, ids = _drawn_extensions(log_p, scores, own, settings)
+            best, parents, ids = _drawn_extensions(*state, own, settings)
         else:
-            best, parents, ids = _best_extensions(log_p, scores, 2 * width)
+            best, parents, ids = _best_extensions(*state, 2 * width, ops)
 
         ends = ids == symbols.end
         closing = (ends & best.isfinite())[:, :width].nonzero(as_tuple=True)
@@ -135,38 +147,33 @@ def draw(logits: Tensor, dice: Sequence[Any], settings: Drawing) -> Tensor:
 
 
 def _drawn_extensions(
-    log_p: Tensor, scores: Tensor, dice: Sequence[Any], settings: Drawing
+    logits: Tensor,
+    scores: Tensor,
+    banned: Tensor,
+    full: _AtLimit,
+    dice: Sequence[Any],
+    settings: Drawing,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As `_best_extensions`, one for each generator."""
-    sentences, hypotheses, _ = log_p.shape
-    parents = torch.arange(sentences * hypotheses, device=log_p.device)
+    log_p = logits.log_softmax(1, dtype=torch.float32).index_fill_(1, banned, -torch.inf)
+    full.force(log_p.unflatten(0, scores.shape), full.symbols.end, logits)
+    parents = torch.arange(len(log_p), device=log_p.device)
     parents = parents.repeat_interleave(len(dice) // len(parents))
-    ids = draw(rows := log_p.flatten(0, 1)[parents], dice, settings)
+    ids = draw(rows := log_p[parents], dice, settings)
     best = scores.flatten()[parents] + rows.gather(1, ids)[:, 0]
-    return best.view(sentences, -1), parents.view(sentences, -1), ids.view(sentences, -1)
+    return best.view(len(scores), -1), parents.view(len(scores), -1), ids.view(len(scores), -1)
 
 
-def _best_extensions(log_p: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _best_extensions(
+    logits: Tensor, scores: Tensor, banned: Tensor, full: _AtLimit, count: int, ops: Ops
+) -> tuple[Tensor, Tensor, Tensor]:
     """Scores, parent hypotheses and new symbols, each `[sentences, count]` and best first."""
-    sentences, hypotheses, vocabulary = log_p.shape
-    each = min(count, vocabulary)
+    (sentences, hypotheses), each = scores.shape, min(count, logits.shape[1])
     # A sentence's best are among its hypotheses' best, which spares a pass over the vocabulary.
-    gains, symbols = _largest(log_p, each)
+    gains, ids = (x.unflatten(0, scores.shape) for x in ops.top_log_softmax(logits, each, banned))
+    if full.sentences:
+        full.force(gains, 0, logits)
+        ids[full.sentences, :, 0] = full.symbols.end
     best, places = (gains + scores.unsqueeze(2)).flatten(1).topk(min(count, hypotheses * each))
-    first = torch.arange(sentences, device=log_p.device).unsqueeze(1) * hypotheses
-    return best, first + places // each, symbols.flatten(1).gather(1, places)
-
-
-def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, which is slow: the largest values lie in the groups with the largest maxima."""
-    size = values.shape[-1]
-    groups = size // _GROUP
-    if groups < 4 * count:
-        return values.topk(count)
-    ids = torch.arange(size, device=values.device)
-    grouped, rest = ids[: _GROUP * groups].view(_GROUP, groups), ids[_GROUP * groups :]
-    maxima = values[..., : _GROUP * groups].unflatten(-1, grouped.shape).amax(-2)
-    members = grouped.T[maxima.topk(count, sorted=False).indices].flatten(-2)
-    candidates = torch.cat([members, rest.expand(*members.shape[:-1], -1)], dim=-1)
-    best, places = values.gather(-1, candidates).topk(count)
-    return best, candidates.gather(-1, places)
+    first = torch.arange(sentences, device=logits.device).unsqueeze(1) * hypotheses
+    return best, first + places // each, ids.flatten(1).gather(1, places)

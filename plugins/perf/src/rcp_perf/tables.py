@@ -15,8 +15,9 @@ import torch
 
 from rcp import RunError
 from rcp_perf import mixed, varlen
-from rcp_perf.cpp.attention import attention, gathered_attention, span_attention
+from rcp_perf.cpp.attention import attention, span_attention
 from rcp_perf.cpp.build import library, library_file
+from rcp_perf.cpp.decoding import gathered_attention, top_log_softmax
 from rcp_perf.cpp.linear import linear
 from rcp_perf.cpp.product import is_faster
 from rcp_perf.ops import activation, cross_entropy, dropout, norm, rotary, swiglu
@@ -34,7 +35,8 @@ _FUSED: Table = {
     "rotary": rotary.rotary,
     "linear_cross_entropy": cross_entropy.linear_cross_entropy,
 }
-CPP_ONLY: Table = {f.__name__: f for f in (linear, attention, span_attention, gathered_attention)}
+DECODING: Table = {f.__name__: f for f in (gathered_attention, top_log_softmax)}
+CPP_ONLY: Table = {f.__name__: f for f in (linear, attention, span_attention)} | DECODING
 
 
 def fused_table(backend: str) -> Table:

@@ -17,7 +17,8 @@ from rcp_translation.batch import Batch
 class CachedDecoder:
     """Holds equally many hypotheses for each sentence, sentence by sentence.
 
-    Keys and values stay where they were first written, and each hypothesis lists its own rows.
+    Each hypothesis lists its own rows of the keys and values, which so need no reordering. When
+    the cache is full, the rows that none lists are dropped: about three quarters, in a beam of 4.
     """
 
     def __init__(self, model: Any, source: Tensor, sources: Packing) -> None:
@@ -27,11 +28,16 @@ class CachedDecoder:
         self._sources = numbers.where(sources.mask, -1)  # [sentences, longest]: rows of the memory
         self._layers = [_Cache(layer, memory) for layer in model.decoder]
         self._rows = source.new_empty(sources.rows, 0)  # [hypotheses, length so far]
-        self._written = 0
+        self._written = self._room = 0
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Feed each hypothesis a token. Returns logits `[hypotheses, vocabulary]`."""
         model, (count, position) = self._model, self._rows.shape
+        if self._written + count > self._room:
+            live, self._rows = self._rows.unique(return_inverse=True)
+            self._written, self._room = len(live), 3 * len(live) // 2 + 4 * count
+            for cache in self._layers:
+                cache.keep(live, self._room)
         new = slice(self._written, self._written + count)
         self._written = new.stop
         added = torch.arange(new.start, new.stop, device=tokens.device)
@@ -95,12 +101,12 @@ class _Cache:
         key = self._memory[0]
         self._past = key.new_empty(0, 2, *key.shape[1:])  # [tokens, 2, heads, head width]
 
+    def keep(self, live: Tensor, room: int) -> None:
+        old, self._past = self._past, self._past.new_empty(room, *self._past.shape[1:])
+        self._past[: len(live)] = old.index_select(0, live)
+
     def attend(self, new: slice, rows: Tensor, positions: Tensor, x: Tensor) -> Tensor:
         attention = self.layer.attention
-        if new.stop > len(self._past):
-            larger = self._past.new_empty(4 * new.stop, *self._past.shape[1:])
-            larger[: new.start] = self._past[: new.start]
-            self._past = larger
         query, key, self._past[new, 1] = attention.project(x)
         query = attention.position_encoding(query, positions)
         self._past[new, 0] = attention.position_encoding(key, positions)

@@ -40,6 +40,5 @@ def translate(
     if (most := ensemble[0].max_positions) and (settings.max_tokens or 1024) >= most:
         settings = replace(settings, max_tokens=most - 1)
     decode, log = data.vocabulary.decode, data.context.log
-    return searched(ensemble, start, SYMBOLS, settings, decode, log)(
-        prompts, sentences, seeds, nbest
-    )
+    outputs = searched(ensemble, start, SYMBOLS, settings, decode, log, ensemble[0].ops)
+    return outputs(prompts, sentences, seeds, nbest)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rcp_torch.ops import _attention, _cross_entropy, _dropout, _layers
+from rcp_torch.ops import _attention, _cross_entropy, _dropout, _layers, _top
 
 __all__ = ["Ops"]
 
@@ -35,6 +35,7 @@ class Ops:
     span_attention: Callable[..., Tensor] = _attention.span_attention
     gathered_attention: Callable[..., Tensor] = _attention.gathered_attention
     linear_cross_entropy: Callable[..., tuple[Tensor, Tensor]] = _cross_entropy.linear_cross_entropy
+    top_log_softmax: Callable[..., tuple[Tensor, Tensor]] = _top.top_log_softmax
     replaced: Mapping[str, str] = field(default_factory=dict)
     """For each op that is not the plain one, the name of the kernel in its place."""
 

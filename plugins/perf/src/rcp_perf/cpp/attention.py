@@ -53,25 +53,6 @@ def span_attention(
     return _apply(query, key, value, queries, keys, spans.to(torch.int32).contiguous(), False, 0.0)
 
 
-def gathered_attention(query: Tensor, key: Tensor, value: Tensor, listed: Tensor) -> Tensor:
-    fits = (
-        suits("cpp", key, query, value, always=True)
-        and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-        and key.shape == value.shape == (len(key), *query.shape[1:])
-        and (query.dim(), listed.dim(), listed.dtype) == (3, 2, torch.int64)
-        and listed.numel() > 0
-        and len(query) % len(listed) == 0
-        and int(listed.max()) < len(key)
-    )
-    if not fits:
-        return PLAIN.gathered_attention(query, key, value, listed)
-    out, listed = blank(query), listed.contiguous()
-    sizes = len(query), len(query) // len(listed), listed.shape[1], *query.shape[1:]
-    inputs = [rows(x.flatten(1)) for x in (query, key, value)]
-    binding.call("gathered_attention", *sizes, *inputs, binding.address(listed), out.flatten(1))
-    return out
-
-
 def _suits(query: Tensor, key: Tensor, value: Tensor, queries: Packing, keys: Packing) -> bool:
     return (
         suits("cpp", key, query, value, always=True)

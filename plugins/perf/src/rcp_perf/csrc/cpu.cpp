@@ -8,3 +8,4 @@
 #include "norm.h"
 #include "product.h"
 #include "rotary.h"
+#include "top.h"

@@ -49,4 +49,4 @@ class Registered:
         for x in inputs:
             if isinstance(x, Tensor) and type(x) not in _ORDINARY:
                 return self._op(*inputs)
-        return self._eager(*inputs)
+        return (self._eager if torch.is_grad_enabled() else self._function)(*inputs)

@@ -183,6 +183,15 @@ class Trial:
         wanted = PLAIN.gathered_attention(*(x.double() for x in inputs), listed)
         self._expect(self.ops.gathered_attention(*inputs, listed), wanted)
 
+    @torch.no_grad()
+    def _top_log_softmax(self) -> None:
+        logits = self._narrow(19, 4517)
+        banned = logits[:2].argmax(1)
+        log_p = logits.double().log_softmax(1).index_fill(1, banned, -torch.inf)
+        best, ids = self.ops.top_log_softmax(logits, 8, banned)
+        for found in (best, log_p.gather(1, ids)):
+            self._expect(found, log_p.topk(8).values)
+
     def _packing(self, lengths: list[int]) -> Packing:
         return to_device(Packing.of(lengths), torch.device(self.device))
 
