@@ -196,7 +196,8 @@ def test_processes_that_start_together_compile_once(tmp_path, monkeypatch):
 def test_the_kernels_are_right_in_other_builds(monkeypatch, compiler):
     monkeypatch.setenv("CXX", compiler)
     files = [
-        Path(__file__).with_name(f"test_perf_{n}.py") for n in ("kernels", "attention", "linear")
+        Path(__file__).with_name(f"test_perf_{n}.py")
+        for n in ("kernels", "attention", "linear", "top")
     ]
     command = [sys.executable, "-m", "pytest", "-q", *files, "-m", "not slow", "-k", "not triton"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -88,18 +88,16 @@ class _Kernels:
         failed = trial([op for op in functions if op not in later])
         for op in later:
             functions[op] = tried_at_first_use(op, functions[op], trial, context.log)
-        slow = {op: failed.pop(op) for op in list(failed) if failed[op] in (SLOWER, SLOWER_IF_LONG)}
-        slow = slow if by_speed else {}
-        passed = {
-            op: f for op, f in functions.items() if op not in failed and slow.get(op) != SLOWER
-        }
-        ops = ops.overlay(self.backend, **passed)
-        was_short = recorded is not None and recorded.get("attention") == _SHORT
-        if "attention" in passed and (was_short or "attention" in slow):
-            ops = ops.overlay(_SHORT, attention=short_attention)
-        return ops, [
-            f"The {self.backend} kernel for {op} fails: {why}." for op, why in failed.items()
-        ]
+        reports = []
+        for op, function in functions.items():
+            why = failed.get(op)
+            if why not in (None, SLOWER, SLOWER_IF_LONG):
+                reports.append(f"The {self.backend} kernel for {op} fails: {why}.")
+            elif (by_speed and why == SLOWER_IF_LONG) or (recorded or {}).get(op) == _SHORT:
+                ops = ops.overlay(_SHORT, attention=short_attention)
+            elif not (by_speed and why == SLOWER):
+                ops = ops.overlay(self.backend, **{op: function})
+        return ops, reports
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,13 @@ from rcp_perf.tables import table
 from rcp_torch.device import DTYPES, cpu_has
 
 
+def slowness(op: str, dtype: torch.dtype) -> str:
+    if not is_slower(op, table("cpp")[op], dtype):
+        return ""
+    is_faster_if_short = op == "attention" and not is_slower(op, short_attention, dtype)
+    return SLOWER_IF_LONG if is_faster_if_short else SLOWER
+
+
 def main(backend: str, device: str, precision: str, *ops: str) -> None:
     """An exception ends the process."""
     threads = torch.get_num_threads()
@@ -25,13 +32,7 @@ def main(backend: str, device: str, precision: str, *ops: str) -> None:
         # Emulated bf16 would take minutes, and nobody runs it for speed.
         if not fault and device == "cpu" and cpu_has(precision):
             torch.set_num_threads(1)
-            fault = SLOWER if is_slower(op, table(backend)[op], DTYPES[precision]) else ""
-            if (
-                fault
-                and op == "attention"
-                and not is_slower(op, short_attention, DTYPES[precision])
-            ):
-                fault = SLOWER_IF_LONG
+            fault = slowness(op, DTYPES[precision])
             torch.set_num_threads(threads)
         print(f"\n{MARK}{json.dumps({op: fault})}", flush=True)
 
