@@ -28,13 +28,12 @@ def main() -> int:
     parser.add_argument("recipe", choices=TARGETS)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--laptop-seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/time-to-score"))
     options = parser.parse_args()
     metric, slack, share = TARGETS[options.recipe]
     settings = dict(assignment.split("=", 1) for assignment in options.set)
 
-    def means(profile: str, seeds: int) -> tuple[float, float]:
+    def means(profile: str) -> tuple[float, float]:
         results = [
             rcp.run(
                 options.recipe,
@@ -42,15 +41,15 @@ def main() -> int:
                 set={**settings, "seed": seed},
                 out=options.out / f"{options.recipe}-{profile}-{seed}",
             ).result
-            for seed in range(1, seeds + 1)
+            for seed in range(1, options.seeds + 1)
         ]
         scores = [result["metrics"]["test"][metric] for result in results]
         seconds = statistics.mean(result["seconds"] for result in results)
         print(f"{profile:<8}{seconds:>7,.0f} s  {metric}", *(f"{score:.3f}" for score in scores))
         return statistics.mean(scores), seconds
 
-    (base, base_seconds) = means("laptop", options.laptop_seeds)
-    (score, seconds) = means("fast", options.seeds)
+    base, base_seconds = means("laptop")
+    score, seconds = means("fast")
     worse = score - base if slack > 0 else base - score
     met = [
         harness.target(f"{metric} lost", worse, -float("inf"), abs(slack)),
