@@ -34,5 +34,7 @@ def test_a_second_team_comes_and_goes_with_the_load(monkeypatch, tmp_path):
     threading.Thread(target=crowding._govern, args=(own, openmp), daemon=True).start()
     before, share[0] = set(os.listdir("/proc/self/task")), 0.5
     threads_become(lambda now: len(now - before) > openmp.omp_get_num_procs())
+    threads_become(lambda now: crowding.CROWDED.value)
     team, share[0] = set(os.listdir("/proc/self/task")) - before, 0.0
     threads_become(lambda now: len(team - now) > openmp.omp_get_num_procs())
+    threads_become(lambda now: not crowding.CROWDED.value)

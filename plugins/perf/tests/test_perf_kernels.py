@@ -1,6 +1,7 @@
 """Every kernel against float64, in values and gradients, on each backend."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rcp_perf.backend import launchers
 from rcp_perf.ops.inputs import DEVICES
+from rcp_torch.crowding import CROWDED
 from rcp_torch.ops import Ops
 
 PLAIN = Ops()
@@ -347,13 +349,28 @@ def test_rows_wider_than_a_tile(ops, device, width):
 
 
 @pytest.mark.parametrize("name", OPS[:-1])
-def test_cpp_results_do_not_depend_on_the_threads(cpp, name):
+@pytest.mark.parametrize("crowded", [0, 1])
+def test_cpp_results_do_not_depend_on_the_threads(cpp, name, crowded, monkeypatch):
+    monkeypatch.setattr(CROWDED, "value", crowded)
     run, inputs = calls("cpu", rows=1500, rate=0.1)[name]
     results = []
     for count in (1, 3):
         with threads(count):
             results.append(gradients(lambda *x: run(cpp, *x), inputs))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_callers_share_the_helpers_of_a_busy_machine(cpp, monkeypatch):
+    monkeypatch.setattr(CROWDED, "value", 1)
+    inputs = torch.randn(4, 300, 128)
+    wanted = [cpp.swiglu(x, x) for x in inputs]
+
+    def repeated(x):
+        return [cpp.swiglu(x, x) for _ in range(200)]
+
+    with threads(5), ThreadPoolExecutor(len(inputs)) as callers:
+        for results, one in zip(callers.map(repeated, inputs), wanted, strict=True):
+            assert all(torch.equal(result, one) for result in results)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -1,9 +1,4 @@
-"""Stops OpenMP's idle threads from spinning while other programs want the cores.
-
-Spinning is a tenth faster on a quiet machine, and several times slower on a busy one. GNU's OpenMP
-reads its policy only once, but it stops spinning whenever it has more threads than there are
-cores. So while the machine is busy, it is given a second team of threads, which only sleep.
-"""
+"""Stops OpenMP's idle threads from spinning while other programs want the cores."""
 
 from __future__ import annotations
 
@@ -14,6 +9,11 @@ import os
 import threading
 import time
 from pathlib import Path
+
+__all__ = ["CROWDED"]
+
+CROWDED = ctypes.c_int(0)
+"""1 while other programs want the cores. A kernel in C can keep its address."""
 
 _PAUSE_SECONDS = 0.25
 # Shares of the time in which a thread could run, but had no core.
@@ -30,13 +30,20 @@ def watch() -> None:
 
 
 def _govern(times: Path, openmp: ctypes.CDLL) -> None:
+    """Spinning is a tenth faster on a quiet machine, and several times slower on a busy one.
+
+    GNU's OpenMP reads its policy only once, but it stops spinning whenever it has more threads than
+    there are cores. So while the machine is busy, it is given a second team, which only sleeps.
+    """
     with contextlib.suppress(OSError):
         while True:
             while _waiting(times, _PAUSE_SECONDS) < _BUSY:
                 pass
             # The team ends with the thread that made it.
             (leader := threading.Thread(target=_crowd, args=(times, openmp), daemon=True)).start()
+            CROWDED.value = 1
             leader.join()
+            CROWDED.value = 0
 
 
 def _crowd(times: Path, openmp: ctypes.CDLL) -> None:

@@ -30,10 +30,13 @@ def library() -> ctypes.CDLL:
     """The loaded library. Raises `RunError` if it cannot be had."""
     import torch
 
+    from rcp_torch.crowding import CROWDED
+
     try:
         loaded = ctypes.CDLL(str(library_file()))
         # A library's symbols include those of the libraries that it loads.
-        loaded.use_threads(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None))
+        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        loaded.use_threads(parallel, ctypes.byref(CROWDED))
         return loaded
     except OSError as error:
         raise RunError(
@@ -61,7 +64,17 @@ def library_file() -> Path:
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=target.parent) as aside:
                 made = Path(aside) / target.name
-                _run([*command, "-shared", "-fPIC", str(SOURCES / "cpu.cpp"), "-o", str(made)])
+                _run(
+                    [
+                        *command,
+                        "-shared",
+                        "-fPIC",
+                        "-pthread",
+                        str(SOURCES / "cpu.cpp"),
+                        "-o",
+                        str(made),
+                    ]
+                )
                 with made.open("rb") as file:
                     os.fsync(file.fileno())
                 made.replace(target)

@@ -1,16 +1,20 @@
 // Work shared among torch's own threads. The compiler needs no OpenMP, which Apple's lacks, and no
-// second pool of threads competes with torch's for the cores.
+// second pool of threads competes with torch's for the cores while those spin.
 #pragma once
 
 #include <atomic>
 
+#include "helpers.h"
 #include "simd.h"
 
 // `GOMP_parallel`, which GNU's, LLVM's and Intel's runtimes all have.
 typedef void Parallel(void (*function)(void*), void* data, unsigned threads, unsigned flags);
 static Parallel* parallel = nullptr;
 
-extern "C" void use_threads(Parallel* function) { parallel = function; }
+// Not zero while other programs want the cores.
+static const volatile int* crowded = nullptr;
+
+extern "C" void use_threads(Parallel* function, const int* flag) { parallel = function, crowded = flag; }
 
 // Under this many elements, waking the other threads costs more than they save.
 constexpr int64_t THREADED_ELEMENTS = 1 << 14;
@@ -26,7 +30,8 @@ void each_task(int64_t threads, int64_t tasks, int64_t run, const Body& body) {
       for (int64_t task = first; task < least(first + step, all); task++) own(thread, task);
   };
   if (!parallel || threads < 2 || tasks <= run) return work();
-  parallel([](void* data) { (*(decltype(work)*)data)(); }, &work, threads, 0);
+  const auto function = [](void* data) { (*(decltype(work)*)data)(); };
+  if (!*crowded || !with_helpers(function, &work, threads)) parallel(function, &work, threads, 0);
 }
 
 template <class Body>
