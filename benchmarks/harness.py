@@ -35,6 +35,13 @@ def options(description: str | None, steps: int = 50) -> argparse.ArgumentParser
     return parser
 
 
+def rcp_command(recipe: str, settings: Mapping[str, object], profile: str, out: Path) -> list[str]:
+    """An `rcp run` that logs every update, and scores nothing."""
+    settings = {"data.valid": "none", "data.test": "none", "train.log_every": 1, **settings}
+    command = [sys.executable, "-m", "rcp", "run", recipe, f"--profile={profile}", f"--out={out}"]
+    return command + [f"--set={key}={value}" for key, value in settings.items()]
+
+
 def rcp_training(
     recipe: str,
     settings: Mapping[str, object],
@@ -48,17 +55,10 @@ def rcp_training(
 
     The run folder is thrown away unless it is named in `keep`.
     """
-    settings = {
-        "data.valid": "none",
-        "data.test": "none",
-        "train.log_every": 1,
-        **settings,
-    }
     with tempfile.TemporaryDirectory() as scratch:
         out = keep or Path(scratch, "run")
-        command = [sys.executable, "-m", "rcp", "run", recipe, f"--profile={profile}"]
-        command += [f"--out={out}", f"-n{processes}", f"--stop-after={warmup + steps}"]
-        command += [f"--set={key}={value}" for key, value in settings.items()]
+        command = rcp_command(recipe, settings, profile, out)
+        command += [f"-n{processes}", f"--stop-after={warmup + steps}"]
         child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert child.stderr
         messages = child.stderr.read()
