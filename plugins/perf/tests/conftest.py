@@ -1,5 +1,6 @@
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -37,7 +38,9 @@ def cpp():
 @pytest.fixture
 def triton(monkeypatch):
     """On the GPU if there is one, and otherwise in the interpreter."""
-    pytest.importorskip("triton")
+    old = pytest.importorskip("triton").__version__.startswith("3.6.")
+    if old and not GPU and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter needs NumPy below 2.4")
     monkeypatch.setitem(DEVICES, "triton", "cuda" if GPU else "cpu")
     return Ops().overlay("triton", **tables.table("triton"))
 
