@@ -22,6 +22,7 @@ SOURCES = Path(__file__).parent.parent / "csrc"
 _FLAGS = ["-std=c++17", "-O3", "-fno-math-errno", "-ffp-contract=fast"]
 # On Arm, older compilers cannot tell the processor, and all have the vectors that are used.
 _FLAGS += ["-march=native"] if platform.machine() == "x86_64" else []
+_LINKING = ["-shared", "-fPIC", "-pthread"]
 _REMEDY = "Install g++ or clang, or name a C++ compiler in $CXX."
 
 
@@ -64,17 +65,7 @@ def library_file() -> Path:
         if not target.exists():
             with tempfile.TemporaryDirectory(dir=target.parent) as aside:
                 made = Path(aside) / target.name
-                _run(
-                    [
-                        *command,
-                        "-shared",
-                        "-fPIC",
-                        "-pthread",
-                        str(SOURCES / "cpu.cpp"),
-                        "-o",
-                        str(made),
-                    ]
-                )
+                _run([*command, *_LINKING, str(SOURCES / "cpu.cpp"), "-o", str(made)])
                 with made.open("rb") as file:
                     os.fsync(file.fileno())
                 made.replace(target)
